@@ -1,0 +1,1 @@
+"""The processes, and what starts, connects and watches them."""

@@ -1,0 +1,1 @@
+"""One rank's scheduler and block pools: integers only, no I/O."""

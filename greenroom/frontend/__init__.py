@@ -1,0 +1,1 @@
+"""What HTTP and `LLM` share: text in, text out, routing and failover."""

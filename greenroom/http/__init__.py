@@ -1,0 +1,1 @@
+"""The HTTP server, with one thin module per API dialect."""

@@ -1,0 +1,1 @@
+"""Turns a plan into tensors, a forward pass and tokens."""

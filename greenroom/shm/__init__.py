@@ -1,0 +1,1 @@
+"""Shared memory that has no name to leak."""
