@@ -1,0 +1,204 @@
+"""Threads that share out a kernel's tasks.
+
+Each thread has a seat with a run of consecutive tasks, so that it reads memory in order, and takes from the other
+seats when its own is empty. The caller waits for tasks, never for threads. That is why this is not OpenMP, where
+every launch stalls until each thread has had its turn on a core that it may share with other processes.
+"""
+
+import ctypes
+import struct
+import threading
+import time
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from torch import Tensor
+
+from greenroom.kernels.cpu.compiler import Kernel, compile_function, inlined
+from greenroom.kernels.cpu.instructions import I32, I64, Longs, Pointer, PointerType, call, instruction
+
+# Long enough to bridge the Python between two kernels, since waking a thread takes tens of microseconds.
+SPIN_NANOSECONDS = 200_000
+
+# The shared state is rows of 64-bit words, far enough apart not to share cache lines: a header, then the seats.
+ROW = 16
+JOB, PROGRESS, STOPPED = range(3)
+UNCLAIMED, END, ASLEEP, SEMAPHORE = range(4)
+# A job is these words, then the kernel's arguments.
+STATE, FUNCTION, TASKS, THREADS, SCRATCH, SCRATCH_STRIDE, ARGUMENTS = range(7)
+_pack_job = struct.Struct(f"{ARGUMENTS}q").pack
+
+
+@instruction(types.int64, PointerType)
+def _read(builder: ir.IRBuilder, word: Pointer) -> ir.Value:
+    return builder.load_atomic(word.address, "seq_cst", 8)
+
+
+@instruction(types.int64, PointerType, types.int64)
+def _swap(builder: ir.IRBuilder, word: Pointer, value: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("xchg", word.address, value, "seq_cst")
+
+
+@instruction(types.int64, PointerType, types.int64)
+def _fetch_and_add(builder: ir.IRBuilder, word: Pointer, value: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", word.address, value, "seq_cst")
+
+
+@instruction(PointerType(torch.int64), types.int64)
+def _pointer(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+@instruction(types.int64, PointerType)
+def _address(builder: ir.IRBuilder, pointer: Pointer) -> ir.Value:
+    return builder.ptrtoint(pointer.address, I64)
+
+
+@instruction(types.none, types.int64, types.int64, types.int64, PointerType)
+def _call(builder: ir.IRBuilder, function: ir.Value, task: ir.Value, scratch: ir.Value, arguments: Pointer) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64, I64, arguments.address.type])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), [task, scratch, arguments.address])
+
+
+@instruction(types.int64)
+def _nanoseconds(builder: ir.IRBuilder) -> ir.Value:
+    now = cgutils.alloca_once(builder, I64, size=2)
+    call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), now)
+    return builder.add(builder.mul(builder.load(now), I64(10**9)), builder.load(builder.gep(now, [I64(1)])))
+
+
+@instruction(types.none)
+def _yield_core(builder: ir.IRBuilder) -> None:
+    call(builder, "sched_yield", I32)
+
+
+@instruction(types.none, PointerType)
+def _sem_wait(builder: ir.IRBuilder, semaphore: Pointer) -> None:
+    call(builder, "sem_wait", I32, semaphore.address)
+
+
+@instruction(types.none, PointerType)
+def _sem_post(builder: ir.IRBuilder, semaphore: Pointer) -> None:
+    call(builder, "sem_post", I32, semaphore.address)
+
+
+@inlined
+def _seat(state: Longs, thread: int) -> Longs:
+    return state + ROW * (thread + 1)
+
+
+@inlined
+def _wait_until_positive(word: Longs, state: Longs, thread: int) -> None:
+    seat, deadline = _seat(state, thread), _nanoseconds() + SPIN_NANOSECONDS
+    while _read(word) <= 0:
+        if _nanoseconds() > deadline:
+            _swap(seat + ASLEEP, 1)
+            if _read(word) <= 0:
+                _sem_wait(seat + SEMAPHORE)
+            _swap(seat + ASLEEP, 0)
+            deadline = _nanoseconds() + SPIN_NANOSECONDS
+        elif thread > 0:
+            _yield_core()  # a helper holds no task now, so this is the best time for another process to run
+
+
+@inlined
+def _wake(seat: Longs) -> None:
+    if _read(seat + ASLEEP) and _swap(seat + ASLEEP, 0):
+        _sem_post(seat + SEMAPHORE)
+
+
+@inlined
+def _work(state: Longs, thread: int, threads: int) -> None:
+    finished = 0
+    for turn in range(threads):
+        seat = _seat(state, (thread + turn) % threads)
+        while _read(seat + UNCLAIMED) > 0:
+            left = _fetch_and_add(seat + UNCLAIMED, -1)
+            if left <= 0:
+                break
+            job = _pointer(state[JOB])  # only now is it sure to be current, and to stay so until we report
+            _call(job[FUNCTION], seat[END] - left, job[SCRATCH] + thread * job[SCRATCH_STRIDE], job + ARGUMENTS)
+            finished += 1
+    if finished and _fetch_and_add(state + PROGRESS, finished) + finished > 0:
+        _wake(_seat(state, 0))
+
+
+def _launch(job: Longs) -> None:
+    state, tasks, threads = _pointer(job[STATE]), job[TASKS], job[THREADS]
+    if threads <= 1:
+        for task in range(tasks):
+            _call(job[FUNCTION], task, job[SCRATCH], job + ARGUMENTS)
+        return
+    state[JOB], state[PROGRESS] = _address(job), 1 - tasks
+    for thread in range(threads):
+        seat = _seat(state, thread)
+        seat[END] = tasks * (thread + 1) // threads
+        _swap(seat + UNCLAIMED, seat[END] - tasks * thread // threads)
+        _wake(seat)
+    _work(state, 0, threads)
+    _wait_until_positive(state + PROGRESS, state, 0)
+
+
+def _help(state: Longs, thread: int, threads: int) -> None:
+    while True:
+        _wait_until_positive(_seat(state, thread) + UNCLAIMED, state, thread)
+        if _read(state + STOPPED):
+            return
+        _work(state, thread, threads)
+
+
+_compiled = cache(compile_function)
+_libc = ctypes.CDLL(None)
+
+
+def _semaphore(seat: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(seat[SEMAPHORE].data_ptr())
+
+
+def _stop(state: Tensor, helpers: list[threading.Thread]) -> None:
+    state[0, STOPPED] = 1
+    for seat, helper in zip(state[2:], helpers, strict=True):
+        while helper.is_alive():
+            seat[UNCLAIMED] = 1
+            _libc.sem_post(_semaphore(seat))
+            helper.join(0.01)
+
+
+class Pool:
+    """The calling thread and `threads - 1` helpers. It runs one job at a time, without the GIL."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._state = torch.zeros(threads + 1, ROW, dtype=torch.int64)
+        self._state_address = self._state.data_ptr()
+        for seat in self._state[1:]:
+            _libc.sem_init(_semaphore(seat), 0, 0)
+        self._scratch_stride = 0
+        self.reserve(1)
+        self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_compiled(_launch).address)
+        serve = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_compiled(_help).address)
+        helpers = [
+            threading.Thread(target=serve, args=(self._state_address, thread, threads), name="kernels", daemon=True)
+            for thread in range(1, threads)
+        ]
+        for helper in helpers:
+            helper.start()
+        weakref.finalize(self, _stop, self._state, helpers)
+
+    def reserve(self, floats: int) -> None:
+        """Give each thread at least this much scratch memory."""
+        if 4 * floats > self._scratch_stride:
+            self._scratch = torch.empty(self.threads, (floats + 1023) // 1024 * 1024, dtype=torch.float32)
+            self._scratch_address, self._scratch_stride = self._scratch.data_ptr(), self._scratch[0].nbytes
+
+    def run(self, kernel: Kernel, dtype: torch.dtype, tasks: int, shared: bool, *arguments: Any) -> None:
+        """Do tasks 0 to `tasks - 1`, on the calling thread alone unless `shared`."""
+        threads = min(self.threads, tasks) if shared else 1
+        function = kernel.address(dtype)
+        job = _pack_job(self._state_address, function, tasks, threads, self._scratch_address, self._scratch_stride)
+        self._launch(job + kernel.pack(*arguments))
