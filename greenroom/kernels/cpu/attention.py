@@ -23,7 +23,7 @@ from greenroom.kernels.cpu.instructions import (
     pairing,
 )
 from greenroom.kernels.cpu.target import LANES, TILE_ROWS
-from greenroom.kernels.cpu.tile import CHUNK, PANEL, multiply_tile, one_run, share, stage_row
+from greenroom.kernels.cpu.tile import CHUNK, PANEL, Walk, multiply_tile, one_run, share, stage_row
 from greenroom.kernels.cpu.vector import (
     LOG2_E,
     LOWEST,
@@ -42,6 +42,8 @@ from greenroom.kernels.cpu.vector import (
 
 SEGMENT = CHUNK
 SEGMENT_PAGES = SEGMENT // PAGE
+# Pages are scattered, so the processor cannot guess the next. We prefetch this many ahead.
+LOOKAHEAD = 8
 # The rows that a task should have, so that keys and values are read from memory once for many of them.
 PIECE_ROWS = 96
 # A row's running state is a vector of its highest score, a vector of partial sums of weights, and its weighted values.
@@ -49,7 +51,7 @@ PEAK, TOTAL, MIXED = 0, LANES, 2 * LANES
 
 
 class Workspace(NamedTuple):
-    pages: Longs  # offsets in the cache of a segment's pages
+    pages: Longs  # where in the cache a segment's pages are, and the next few
     value_pages: Longs  # the same, but those at the ends of the context lead to `edges`
     scores: Floats  # [tile row, SEGMENT]
     weights: Operands  # the scores' exponentials
@@ -71,7 +73,7 @@ def _workspace(scratch: Floats, cache: Stored, rows: int, head_size: int, state_
     states = queries + rows * -(-head_size // CHUNK) * CHUNK
     return Workspace(
         pages,
-        pages + 2 * SEGMENT_PAGES,
+        pages + (SEGMENT_PAGES + LOOKAHEAD + 1),
         scores,
         cast_to_operands(weights, cache),
         cast_to_operands(queries, cache),
@@ -97,33 +99,39 @@ def _first_visible(position: int, window: int) -> int:
 
 
 @inlined
-def _copy_values(out: Stored, page: Stored, start: int, end: int, head_size: int) -> None:
-    """Copy a page's values with zeros outside positions `start` to `end`: a weight of zero would not cancel a NaN."""
-    pair = pairing(page)
-    for at in range(PAGE * head_size):
-        out[at] = page[at]
-    for position in range(PAGE):
-        if not start <= position < end:
-            value = out + value_offset(position, head_size, pair)
-            for at in range(head_size):
-                value[at * pair] = 0
+def _pages_between(start: int, end: int, segment: int) -> tuple[int, int]:
+    """The range of a segment's pages that holds its part of the positions `start` to `end`."""
+    return max(start - segment, 0) // PAGE, -(-min(end - segment, SEGMENT) // PAGE)
 
 
 @inlined
-def _weigh(
-    weights: Operands, scores: Floats, count: int, start: int, end: int, state: Floats, size: int, scale: float
-) -> None:
-    """Turn a row's `count` scores, of which it sees `start` to `end`, into weights, and rescale its state to match."""
-    hidden = splat(-np.inf)
+def _copy_values(out: Stored, page: Stored, start: int, end: int, head_size: int) -> None:
+    """Copy a page's values with zeros outside positions `start` to `end`: a weight of zero would not cancel a NaN."""
+    pair = pairing(page)
+    for position in range(0, PAGE, pair):
+        row = value_offset(position, head_size, pair)
+        first_seen, last_seen = start <= position < end, start <= position + pair - 1 < end
+        for at in range(head_size * pair):
+            value = page[row + at]
+            out[row + at] = value if (last_seen if at & 1 else first_seen) else 0
+
+
+@inlined
+def _hide(scores: Floats, count: int, start: int, end: int) -> None:
+    """Set the scores before `start`, and from `end` on, to minus infinity."""
     for at in range(0, min(start, count), LANES):
-        store(scores + at, where(first_lanes(start - at), hidden, load(scores + at)))
+        store(scores + at, where(first_lanes(start - at), -np.inf, load(scores + at)))
     for at in range(max(end, 0) // LANES * LANES, count, LANES):
-        store(scores + at, where(first_lanes(end - at), load(scores + at), hidden))
+        store(scores + at, where(first_lanes(end - at), load(scores + at), -np.inf))
+
+
+@inlined
+def _weigh(weights: Operands, scores: Floats, count: int, state: Floats, state_size: int, scale: float) -> None:
+    """Turn a row's scores into weights, and rescale its state to match."""
     previous = peak = load(state + PEAK)
     for at in range(0, count, LANES):
         peak = maximum(peak, load(scores + at))
-    peak = splat(max_lane(peak))
-    total = splat(0.0)
+    peak, total = splat(max_lane(peak)), splat(0.0)
     for at in range(0, count, LANES):
         weight = exp2((load(scores + at) - peak) * scale)
         store(weights + at, weight)
@@ -131,8 +139,20 @@ def _weigh(
     decay = exp2((previous - peak) * scale)
     store(state + PEAK, peak)
     store(state + TOTAL, multiply_add(load(state + TOTAL), decay, total))
-    for at in range(MIXED, size, LANES):
+    for at in range(MIXED, state_size, LANES):
         store(state + at, load(state + at) * decay)
+
+
+@inlined
+def _key_walk(keys: Stored, pages: Longs) -> Walk:
+    """A panel of keys is one page, or two where a vector is as wide as a page."""
+    pair = pairing(keys)
+    return Walk(keys, pages, PAGE * pair, pages[1] - pages[0] if LANES == PAGE else LANES * pair)
+
+
+@inlined
+def _value_walk(values: Stored, pages: Longs, head_size: int) -> Walk:
+    return Walk(values, pages, head_size * pairing(values), LANES * pairing(values))
 
 
 @Kernel
@@ -169,49 +189,50 @@ def attend(
         for at in range(0, state_size, LANES):
             store(space.states + row * state_size + at, LOWEST if at == PEAK else 0.0)
 
-    blocks, position = block_table + slots[first_token] * table_stride, positions[first_token]
+    position = positions[first_token]
     start, end = _first_visible(position, window), position + tokens
-    keys = cache + PAGE * head_size
     for segment in range(start // SEGMENT * SEGMENT, end, SEGMENT):
-        for index in range(max(start - segment, 0) // PAGE, -(-min(end - segment, SEGMENT) // PAGE)):
-            at = segment + index * PAGE
-            offset = page_offset(blocks, at // PAGE, kv_head, kv_heads, block_pages, head_size)
-            space.pages[index] = space.pages[index + 1] = space.value_pages[index] = offset
+        first_page, end_page = _pages_between(start, end, segment)
+        token, head, page = first_token + tokens - 1, kv_head, segment // PAGE + first_page
+        for index in range(first_page, end_page + LOOKAHEAD + 1):
+            if page * PAGE > positions[token]:  # the lookahead runs on into the next tasks' pages
+                head = (head + 1) % kv_heads
+                token = min(token + (head == 0), starts[sequences] - 1)
+                page = _first_visible(positions[token], window) // PAGE
+            blocks = block_table + slots[token] * table_stride
+            space.pages[index] = page_offset(blocks, page, head, kv_heads, block_pages, head_size)
+            page += 1
+        for index in range(first_page, end_page):
+            at, values = segment + index * PAGE, cache + space.pages[index]
             if at < start or at + PAGE > end:
                 edge = space.edges + (at < start) * PAGE * head_size
-                _copy_values(edge, cache + offset, start - at, end - at, head_size)
-                space.value_pages[index] = distance(cache, edge)
+                _copy_values(edge, values, start - at, end - at, head_size)
+                values = edge
+            space.value_pages[index] = distance(cache, values)
+
         for tile in range(tiles):
             top, height = share(rows, tiles, tile)
-            first_page = max(_first_visible(position + top // group, window) - segment, 0) // PAGE
-            page_count = -(-min(position + (top + height - 1) // group + 1 - segment, SEGMENT) // PAGE) - first_page
-            if page_count <= 0:
+            earliest, latest = position + top // group, position + (top + height - 1) // group
+            first_page, end_page = _pages_between(_first_visible(earliest, window), latest + 1, segment)
+            origin, count = segment + first_page * PAGE, (end_page - first_page) * PAGE
+            if count <= 0:
                 continue
-            for at in range(0, page_count * PAGE, PANEL):
-                page = space.pages + first_page + at // PAGE
-                second_vector = page[1] - page[0] if LANES == PAGE else LANES * pair
-                for step in range(0, head_size // pair, CHUNK):
-                    multiply_tile(
-                        height, space.scores + at, SEGMENT, step > 0,
-                        space.queries + (step * rows + top * CHUNK) * pair, keys + step * PAGE * pair, PAGE * pair, second_vector,
-                        page, 1, min(CHUNK, head_size // pair - step),
-                        cache + page[0], PAGE * pair,
-                    )  # fmt: skip
-            origin, states = segment + first_page * PAGE, space.states + top * state_size
+            pages, states = space.pages + first_page, space.states + top * state_size
+            for step in range(0, head_size // pair, CHUNK):
+                operands = space.queries + (step * rows + top * CHUNK) * pair
+                keys, steps = cache + PAGE * (head_size + step * pair), min(CHUNK, head_size // pair - step)
+                for at in range(0, count, PANEL):
+                    walk, ahead = _key_walk(keys, pages + at // PAGE), _key_walk(keys, pages + at // PAGE + LOOKAHEAD)
+                    multiply_tile(space.scores + at, SEGMENT, step > 0, operands, height, 1, steps, walk, ahead)
             for row in range(height):
-                own = position + (top + row) // group
-                _weigh(
-                    space.weights + row * CHUNK * pair, space.scores + row * SEGMENT, page_count * PAGE,
-                    _first_visible(own, window) - origin, own + 1 - origin,
-                    states + row * state_size, state_size, np.float32(scale * LOG2_E),
-                )  # fmt: skip
+                own, scores = position + (top + row) // group, space.scores + row * SEGMENT
+                _hide(scores, count, _first_visible(own, window) - origin, own + 1 - origin)
+                weights = space.weights + row * CHUNK * pair
+                _weigh(weights, scores, count, states + row * state_size, state_size, np.float32(scale * LOG2_E))
             for at in range(0, head_size, PANEL):
-                multiply_tile(
-                    height, states + MIXED + at, state_size, True,
-                    space.weights, cache + at * pair, head_size * pair, LANES * pair,
-                    space.value_pages + first_page, page_count, PAGE // pair,
-                    cache, 0,
-                )  # fmt: skip
+                walk = _value_walk(cache + at * pair, space.value_pages + first_page, head_size)
+                ahead, mixed = _value_walk(cache + at * pair, pages + LOOKAHEAD, head_size), states + MIXED + at
+                multiply_tile(mixed, state_size, True, space.weights, height, count // PAGE, PAGE // pair, walk, ahead)
 
     for row in range(rows):
         head = (first_token + row // group) * heads + kv_head * group + row % group

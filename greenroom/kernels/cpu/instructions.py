@@ -96,6 +96,8 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
 def _accepts(parameter: Any, argument: types.Type) -> bool:
     if parameter is PointerType:
         return isinstance(argument, PointerType)
+    if isinstance(argument, types.BaseNamedTuple):
+        return argument.instance_class is parameter
     if isinstance(argument, VectorType):
         return argument == parameter
     return isinstance(argument, types.Number | types.Boolean)
@@ -104,6 +106,9 @@ def _accepts(parameter: Any, argument: types.Type) -> bool:
 def _convert(context: Any, builder: ir.IRBuilder, value: ir.Value, given: types.Type, wanted: Any) -> Any:
     if wanted is PointerType:
         return Pointer(value, given.precision)
+    if isinstance(given, types.BaseNamedTuple):
+        fields = zip(cgutils.unpack_tuple(builder, value), given, strict=True)
+        return wanted(*(Pointer(v, kind.precision) if isinstance(kind, PointerType) else v for v, kind in fields))
     if isinstance(wanted, VectorType) and given != wanted:
         return broadcast(builder, context.cast(builder, value, given, wanted.element))
     return context.cast(builder, value, given, wanted)
@@ -112,9 +117,9 @@ def _convert(context: Any, builder: ir.IRBuilder, value: ir.Value, given: types.
 def instruction(result: Any, *parameters: Any, operators: tuple[Any, ...] = ()) -> Callable[[Any], Callable[..., Any]]:
     """Make `emit(builder, *arguments)` callable from compiled code, by its name or else as the given `operators`.
 
-    A parameter is a Numba type, or `PointerType` for any pointer; a number given for a vector fills every lane.
-    `result` is a type, or a function of the arguments' types. Numba's own `intrinsic` cannot define an operator
-    without compiling a function around it, which would take much of a cold start.
+    A parameter is a Numba type, `PointerType` for any pointer, or a named tuple's class; a number given for a vector
+    fills every lane. `result` is a type, or a function of the arguments' types. Numba's own `intrinsic` cannot define
+    an operator without compiling a function around it, which would take much of a cold start.
     """
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:

@@ -117,7 +117,8 @@ class CpuKernels(Kernels):
         self._pool.reserve(size)
         self._pool.run(
             sampler.penalize, float32, rows, rows * size > _SHARED_ELEMENTS,
-            _address(logits), size, _address(slots, int32), _address(sequences.tokens, int32), sequences.tokens.shape[1],
+            _address(logits), size, _address(slots, int32),
+            _address(sequences.tokens, int32), sequences.tokens.shape[1],
             _address(sequences.length, int32), _address(sequences.prompt_length, int32),
             _address(sequences.repetition_penalty), _address(sequences.frequency_penalty),
             _address(sequences.presence_penalty),

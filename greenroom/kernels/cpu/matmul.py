@@ -10,13 +10,14 @@ from greenroom.kernels.cpu import target
 from greenroom.kernels.cpu.compiler import Kernel, inlined
 from greenroom.kernels.cpu.instructions import Floats, Ints, Operands, Stored, Vector, cast_like, is_given, pairing
 from greenroom.kernels.cpu.target import LANES, TILE_ROWS
-from greenroom.kernels.cpu.tile import CHUNK, PANEL, multiply_tile, one_run, share, stage_row
+from greenroom.kernels.cpu.tile import CHUNK, PANEL, Walk, multiply_tile, one_run, share, stage_row
 from greenroom.kernels.cpu.vector import LOG2_E, exp2, load, load_up_to, store_up_to
 
 UNGATED, SILU, GELU_TANH = range(3)
 # A task takes one panel through this many rows at most, whose operands stay cached for the next panel.
 BLOCK_ROWS = 192
 SCRATCH = BLOCK_ROWS * PANEL
+_LOOKAHEAD = 32  # steps, for a tile that has its weights to itself
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -94,16 +95,14 @@ def multiply(
     stride = PANEL * pair
     for first_step in range(0, steps, CHUNK):
         chunk, chunk_steps = weights + (panel * steps + first_step) * stride, min(CHUNK, steps - first_step)
+        walk = Walk(chunk, one_run(), stride, LANES * pair)
         # The tiles take turns to prefetch the next chunk, so that memory is busy all the time they compute.
-        ahead, ahead_stride = chunk + (CHUNK if tiles > 1 else 32) * stride, -(-stride // tiles)
+        upcoming, pace = chunk + (CHUNK if tiles > 1 else _LOOKAHEAD) * stride, -(-stride // tiles)
         for tile in range(tiles):
             top, height = share(block_rows, tiles, tile)
-            multiply_tile(
-                height, sums + top * PANEL, PANEL, first_step > 0,
-                operands + (first_step * rows + (first_row + top) * CHUNK) * pair, chunk, stride, LANES * pair,
-                one_run(), 1, chunk_steps,
-                ahead + tile * chunk_steps * ahead_stride, ahead_stride,
-            )  # fmt: skip
+            own = operands + (first_step * rows + (first_row + top) * CHUNK) * pair
+            ahead = Walk(upcoming + tile * chunk_steps * pace, one_run(), pace, LANES * pair)
+            multiply_tile(sums + top * PANEL, PANEL, first_step > 0, own, height, 1, chunk_steps, walk, ahead)
             if first_step + CHUNK >= steps:
                 for row in range(top, top + height):
                     _finish_row(out + (first_row + row) * width, sums + row * PANEL, bias, panel, width, activation)

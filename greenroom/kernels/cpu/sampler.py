@@ -83,10 +83,10 @@ def _gather(out: Floats, logits: Floats, size: int, floor: float) -> int:
 
 @inlined
 def _cut(values: Floats, weights: Floats, count: int, low: float, high: float, goal: float) -> float:
-    """The highest floor from `low` to `high` that keeps a weight of `goal`, or `low`. It bisects, from value to value."""
+    """Bisect for the highest floor from `low` to `high` that keeps a weight of `goal`. If there is none, `low`."""
     while low < high:
-        middle = np.float32(0.5 * low + 0.5 * high)
-        middle = middle if middle > low else high
+        halfway = np.float32(0.5 * low + 0.5 * high)
+        middle = halfway if halfway > low else high
         kept, above, below = splat(0.0), splat(high), splat(low)
         for at in range(0, count, LANES):
             vector = load(values + at)

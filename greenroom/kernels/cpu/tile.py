@@ -6,6 +6,7 @@ does not depend on the tile's height or on its place in the tile.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -18,9 +19,11 @@ from greenroom.kernels.cpu.instructions import (
     F32,
     I64,
     Floats,
+    Longs,
     Operands,
     Pointer,
     PointerType,
+    Stored,
     broadcast,
     call,
     instruction,
@@ -39,6 +42,21 @@ CACHE_LINE = 64
 _PAIRS = ir.VectorType(BFloatType(), 2 * LANES)
 
 
+class Walk(NamedTuple):
+    """A way through memory in runs of steps, two vectors a step. Distances are in elements."""
+
+    base: Stored
+    runs: Longs  # from the base to each run
+    stride: int  # from one step to the next
+    second: int  # from a step's first vector to its second
+
+
+def _visit(builder: ir.IRBuilder, walk: Any, run: ir.Value, step: ir.Value) -> tuple[Pointer, Pointer]:
+    start = walk.base.offset(builder, builder.load(walk.runs.offset(builder, run).address))
+    first = start.offset(builder, builder.mul(step, walk.stride))
+    return first, first.offset(builder, walk.second)
+
+
 def _load_pairs(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
     return builder.load(weights.to(builder, _PAIRS), align=2)
 
@@ -53,50 +71,37 @@ def _arithmetic(precision: torch.dtype) -> tuple[Callable[..., ir.Value], Callab
     return (_load_pairs, _dot_pairs) if target.pairing(precision) == 2 else (load, multiply_add)
 
 
-_INDEX = types.int64
-
-
 @instruction(
-    types.none,
-    *(_INDEX, PointerType, _INDEX, types.boolean),
-    *(PointerType, PointerType, _INDEX, _INDEX),
-    *(PointerType, _INDEX, _INDEX),
-    *(PointerType, _INDEX),
+    types.none, PointerType, types.int64, types.boolean, PointerType, types.int64, types.int64, types.int64, Walk, Walk
 )
 def multiply_tile(
     builder: ir.IRBuilder,
-    rows: ir.Value,
     sums: Pointer,
     sums_stride: ir.Value,
     resume: ir.Value,
     operands: Pointer,
-    weights: Pointer,
-    weights_stride: ir.Value,
-    second_vector: ir.Value,
-    run_offsets: Pointer,
+    rows: ir.Value,
     runs: ir.Value,
     steps: ir.Value,
-    ahead: Pointer,
-    ahead_stride: ir.Value,
+    weights: Walk,
+    ahead: Walk,
 ) -> None:
-    """Multiply `rows` rows of one chunk of operands by weights, into `sums`, or on top of them if `resume`.
+    """Multiply rows of one chunk of operands by `runs` x `steps` of weights, into `sums`, or onto them if `resume`.
 
-    The weights come in `runs` runs of `steps` steps, which start at `run_offsets`. A step's second vector lies
-    `second_vector` after its first. Each step also prefetches from `ahead`. All distances are in elements.
+    It prefetches along `ahead` as it goes, since prefetches issued in a burst gain nothing.
     """
-    load_weights, accumulate = _arithmetic(weights.precision)
+    precision = weights.base.precision
+    load_weights, accumulate = _arithmetic(precision)
     words = Pointer(operands.to(builder, F32), torch.float32)
-    lines = -(-PANEL * target.pairing(weights.precision) * weights.precision.itemsize // CACHE_LINE)
+    lines = -(-PANEL * target.pairing(precision) * precision.itemsize // CACHE_LINE)
 
-    def emit_step(registers: list[list[ir.Value]], start: Pointer, step: ir.Value, overall: ir.Value) -> None:
-        upcoming = ahead.offset(builder, builder.mul(overall, ahead_stride))
-        for line in range(lines):
-            prefetch(builder, upcoming.offset(builder, I64(line * CACHE_LINE // ahead.precision.itemsize)))
-        first = start.offset(builder, builder.mul(step, weights_stride))
-        vectors = load_weights(builder, first), load_weights(builder, first.offset(builder, second_vector))
+    def emit_step(registers: list[list[ir.Value]], run: ir.Value, step: ir.Value) -> None:
+        for upcoming in _visit(builder, ahead, run, step)[:lines]:
+            prefetch(builder, upcoming)
+        vectors = [load_weights(builder, place) for place in _visit(builder, weights, run, step)]
+        column = words.offset(builder, builder.add(builder.mul(run, steps), step))
         for row, pair in enumerate(registers):
-            word = words.offset(builder, overall).offset(builder, I64(row * CHUNK))
-            operand = broadcast(builder, builder.load(word.address))
+            operand = broadcast(builder, builder.load(column.offset(builder, I64(row * CHUNK)).address))
             for register, vector in zip(pair, vectors, strict=True):
                 builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
 
@@ -112,10 +117,8 @@ def multiply_tile(
         with builder.if_then(resume):
             for register, home in homes:
                 builder.store(load(builder, home), register)
-        with cgutils.for_range(builder, runs) as run:
-            start = weights.offset(builder, builder.load(run_offsets.offset(builder, run.index).address))
-            with cgutils.for_range(builder, steps) as step:
-                emit_step(registers, start, step.index, builder.add(builder.mul(run.index, steps), step.index))
+        with cgutils.for_range(builder, runs) as run, cgutils.for_range(builder, steps) as step:
+            emit_step(registers, run.index, step.index)
         for register, home in homes:
             store(builder, home, builder.load(register))
 
@@ -126,7 +129,7 @@ def multiply_tile(
 
 @instruction(PointerType(torch.int64))
 def one_run(builder: ir.IRBuilder) -> ir.Value:
-    """The `run_offsets` of weights that are all in one piece."""
+    """The `runs` of a walk that is all in one piece."""
     return cgutils.alloca_once_value(builder, I64(0))
 
 
