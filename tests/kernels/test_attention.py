@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+# heads, KV heads, head size, block size
+LAYOUTS = [(1, 1, 2, 16), (4, 4, 8, 16), (6, 2, 24, 48), (15, 5, 64, 16), (7, 1, 80, 32), (4, 2, 128, 16)]
+EXTREME_LAYOUTS = [(100, 1, 6, 16), (2, 1, 530, 272)]
+LENGTHS = [530, 40, 301, 1]
+# Prefill, chunks that resume inside a block, and decode, mixed, with the slots out of order.
+STEPS = [
+    {2: range(255), 0: range(3)},
+    {1: range(17), 2: range(255, 256), 0: range(3, 511), 3: range(1)},
+    {0: range(511, 512), 1: range(17, 18), 2: range(256, 257)},
+    {0: range(512, 530), 2: range(257, 301), 1: range(18, 40)},
+]
+
+
+def tolerance(dtype):
+    """Queries and probabilities may be rounded to the cache's type, and a key's rounding may fall either way."""
+    return {"rtol": 0, "atol": max(1e-5, 4 * torch.finfo(dtype).eps)}
+
+
+def check_steps(actual, expected, steps, dtype):
+    for spans in steps:
+        queries = actual.store(spans)
+        assert_close(queries, expected.store(spans))
+        assert_close(actual.attend(queries, spans), expected.attend(queries, spans), **tolerance(dtype))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS + EXTREME_LAYOUTS, ids=str)
+def test_attention(kernels, reference, attention_layer, dtype, layout):
+    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout) for k in (kernels, reference)), STEPS, dtype)
+
+
+@pytest.mark.parametrize("window", [1, 5, 16, 100, 257, 1000])
+@pytest.mark.parametrize("layout", LAYOUTS[1:3], ids=str)
+def test_sliding_window(kernels, reference, attention_layer, dtype, layout, window):
+    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout, window) for k in (kernels, reference)), STEPS, dtype)
+
+
+def test_unwritten_positions_behind_the_window_are_ignored(kernels, reference, attention_layer, dtype):
+    layers = [attention_layer(k, dtype, [60], 4, 2, 24, window=10) for k in (kernels, reference)]
+    for layer in layers:
+        layer.store({0: range(21, 30)})
+    check_steps(*layers, [{0: range(30, 31)}, {0: range(31, 60)}], dtype)
+
+
+def test_each_position_is_found(kernels, attention_layer, dtype):
+    """A query that matches one key far better than the rest returns that key's value, to the last bit."""
+    length, size = 600, 64
+    layer = attention_layer(kernels, dtype, [length], 1, 1, size)
+    keys, values = torch.randn(length, size).sign(), torch.randn(length, size).to(dtype).float()
+    sought = (torch.rand(length) * torch.arange(1, length + 1)).long()
+    layer.qkv = [torch.cat([64 * keys[sought], keys, values], dim=1)]
+    layer.rotations = torch.cat([torch.ones(length, size // 2), torch.zeros(length, size // 2)], dim=1)
+    assert torch.equal(layer.step({0: range(length)}).float(), values[sought])
+
+
+def test_blocks_can_be_moved(kernels, attention_layer, dtype):
+    layer, spans = attention_layer(kernels, dtype, [100], 4, 2, 24, 32), {0: range(100)}
+    queries = layer.store(spans)
+    before = layer.attend(queries, spans)
+    layer.cache[1:] = layer.cache[1:].flip(0)
+    layer.blocks = len(layer.cache) - layer.blocks
+    assert torch.equal(layer.attend(queries, spans), before)
+
+
+@pytest.mark.parametrize("head_size", [64, 80, 128])
+def test_the_cache_wastes_nothing(kernels, dtype, head_size):
+    cache = kernels.new_cache(3, 32, 5, head_size, dtype)
+    assert (len(cache), cache.dtype, cache.nbytes) == (3, dtype, 2 * 3 * 32 * 5 * head_size * dtype.itemsize)

@@ -1,0 +1,125 @@
+"""What only the CPU back end has: its threads, its cache of machine code, its memory and its instruction sets."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from greenroom.kernels import cpu
+from greenroom.kernels.cpu import CpuKernels, target
+
+HERE = Path(__file__).parent
+AVX2 = ["avx", "avx2", "fma", "f16c"]
+PROCESSORS = {"haswell": AVX2, "skylake-avx512": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]}
+
+
+def python(*arguments, cwd=None, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "bfloat16")])
+def test_older_processors(name, lanes, tests):
+    """With AVX-512, only bfloat16 is computed differently on older processors."""
+    features = [f"+{feature}" for feature in PROCESSORS[name]]
+    if not set(features) <= set(target.FEATURES.split(",")):
+        pytest.skip(f"this processor cannot run code for {name}")
+    environment = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(features)}
+    probe = "from greenroom.kernels.cpu import target; print(target.LANES, target.HAS_BFLOAT16_DOT)"
+    assert python("-c", probe, **environment).split() == [str(lanes), "False"]
+    files = [str(HERE / f"test_{topic}.py") for topic in ("linear", "attention", "sampling", "invariance")]
+    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests, *files, **environment)
+
+
+def test_importing_starts_no_thread():
+    script = (
+        "import numba, psutil, torch; before = psutil.Process().num_threads();"
+        "import greenroom.kernels.cpu; print(psutil.Process().num_threads() - before)"
+    )
+    assert python("-c", script).strip() == "0"
+
+
+def test_machine_code_is_reused_until_any_source_changes(tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    copy = shutil.copytree(Path(cpu.__file__).parents[2], tmp_path / "greenroom", ignore=ignored)
+    script = (
+        "import torch; from greenroom.kernels.cpu import CpuKernels;"
+        "print(CpuKernels(2).add_norm(torch.ones(1, 1), None, torch.ones(1), 0.0).item())"
+    )
+
+    def run():
+        *log, result = python("-c", script, cwd=tmp_path, NUMBA_DEBUG_CACHE="1").splitlines()
+        return any("data saved" in line for line in log), float(result)
+
+    assert run() == (True, 1.0)
+    assert run() == (False, 1.0)
+    helpers = copy / "kernels/cpu/vector.py"
+    helpers.write_text(helpers.read_text().replace('"mul": "fmul"', '"mul": "fadd"'))
+    assert run() == (True, 3.0)
+
+
+def test_helpers_sleep_when_idle_wake_for_work_and_end_with_their_kernels(matrix_of):
+    others = set(threading.enumerate())
+    kernels = CpuKernels(2)
+    (helper,) = set(threading.enumerate()) - others
+    matrix, thread = matrix_of(kernels, torch.ones(512, 512)), psutil.Process(helper.native_id)
+
+    def sleeps_so_far():
+        while thread.status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
+        return thread.num_ctx_switches().voluntary
+
+    kernels.linear(torch.ones(64, 512), matrix)
+    before = sleeps_so_far()
+    while sleeps_so_far() == before:
+        kernels.linear(torch.ones(64, 512), matrix)
+    del kernels
+    gc.collect()
+    assert not helper.is_alive()
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_every_task_runs_exactly_once(threads):
+    kernels, residual, update = CpuKernels(threads), torch.zeros(70, 1024), torch.ones(70, 1024)
+    for job in range(3000):
+        rows = 35 + job % 2 * 35
+        kernels.add_norm(residual[:rows], update[:rows], update[0], 1e-5)
+    assert (residual[:35] == 3000).all()
+    assert (residual[35:] == 1500).all()
+
+
+def test_a_huge_cache_is_untouched_at_first_and_reachable_to_its_end(attention_layer):
+    kernels = CpuKernels(2)
+    layer, spans = attention_layer(kernels, torch.bfloat16, [40], 2, 2, 64), {0: range(40)}
+    expected, resident = layer.step(spans), psutil.Process().memory_info().rss
+    layer.cache = kernels.new_cache(2**19 + 8, 16, 2, 64, torch.bfloat16)
+    layer.blocks += 2**19
+    assert layer.cache.numel() > 2**31
+    assert torch.equal(layer.step(spans), expected)
+    assert psutil.Process().memory_info().rss - resident < layer.cache.nbytes // 4
+
+
+def test_arguments_that_would_be_misread_are_refused(matrix_of):
+    kernels = CpuKernels(1)
+    matrix = matrix_of(kernels, torch.ones(4, 6))
+    with pytest.raises(TypeError, match="int32"):
+        kernels.embed(torch.zeros(2, dtype=torch.int64), matrix)
+    with pytest.raises(TypeError, match="contiguous"):
+        kernels.linear(torch.ones(6, 2).T, matrix)
+    with pytest.raises(ValueError, match="6 inputs"):
+        kernels.linear(torch.ones(2, 5), matrix)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        kernels.new_cache(1, 24, 1, 8, torch.float32)
+    with pytest.raises(ValueError, match="thread"):
+        CpuKernels(0)

@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+# rows, outputs, inputs: around the edges of vectors, panels, tiles, chunks and row blocks
+SHAPES = [(1, 2, 1), (3, 6, 7), (1, 960, 960), (13, 70, 33), (25, 202, 1101), (200, 64, 512), (397, 130, 258)]
+FLOAT32_ROUNDING = {"rtol": 1e-5, "atol": 1e-5}
+
+
+def problem(rows, outputs, inputs, dtype):
+    """The activations are exact in `dtype`, so a back end that rounds them loses nothing."""
+    return torch.randn(rows, inputs).to(dtype).float(), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear(kernels, reference, matrix_of, dtype, shape, biased):
+    x, weight = problem(*shape, dtype)
+    bias = torch.randn(len(weight)) if biased else None
+    actual, expected = (k.linear(x, matrix_of(k, weight, bias)) for k in (kernels, reference))
+    assert_close(actual, expected, **FLOAT32_ROUNDING)
+
+
+def test_linear_with_every_small_row_count(kernels, reference, matrix_of, dtype):
+    for rows in range(1, 26):
+        x, weight = problem(rows, 40, 24, dtype)
+        assert_close(*(k.linear(x, matrix_of(k, weight)) for k in (kernels, reference)), **FLOAT32_ROUNDING)
+
+
+def test_activations_are_at_worst_rounded_to_the_nearest_of_the_weights_type(kernels, matrix_of, dtype):
+    x = torch.randn(9, 50)
+    copied = kernels.linear(x, matrix_of(kernels, torch.eye(50, dtype=dtype)))
+    assert ((copied - x).abs() <= (x.to(dtype).float() - x).abs()).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("activation", "biased"), [("silu", False), ("silu", True), ("gelu_pytorch_tanh", True)])
+def test_gated_linear(kernels, reference, matrix_of, dtype, shape, activation, biased):
+    x, weight = problem(*shape, dtype)
+    bias = torch.randn(len(weight)) if biased else None
+    actual, expected = (k.gated_linear(x, matrix_of(k, weight, bias, True), activation) for k in (kernels, reference))
+    assert_close(actual, expected, **FLOAT32_ROUNDING)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh"])
+def test_activations_saturate(kernels, reference, matrix_of, activation):
+    gates = torch.tensor([-1e20, -1e4, -100, -88.5, -10, 0, 10, 88.5, 100, 1e4, 1e20])
+    x, weight = torch.stack([gates, torch.ones_like(gates)], dim=1), torch.eye(2)
+    actual, expected = (k.gated_linear(x, matrix_of(k, weight, None, True), activation) for k in (kernels, reference))
+    assert_close(actual, expected)
+
+
+def test_a_row_of_nan_spoils_no_other_row_or_later_call(kernels, matrix_of, dtype):
+    x, weight = problem(5, 40, 33, dtype)
+    matrix, wider = matrix_of(kernels, weight), matrix_of(kernels, torch.ones(8, 99, dtype=dtype))
+    kernels.linear(torch.full((20, 99), torch.nan), wider)
+    x[2] = torch.nan
+    assert kernels.linear(x, matrix).isnan().any(dim=1).tolist() == [False, False, True, False, False]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_packing_keeps_the_precision_and_the_size(kernels, dtype, gated):
+    weight = torch.randn(64, 128).to(dtype).T
+    packed = kernels.pack(weight, gated)
+    assert (packed.dtype, packed.nbytes, packed.is_contiguous()) == (dtype, weight.nbytes, True)
+    assert torch.equal(packed, kernels.pack(weight.contiguous(), gated))
+
+
+@pytest.mark.parametrize(("vocabulary", "width"), [(1, 1), (77, 33), (1000, 576)])
+def test_embed(kernels, reference, matrix_of, dtype, vocabulary, width):
+    weight = torch.randn(vocabulary, width).to(dtype)
+    ids = torch.cat([torch.randperm(vocabulary), torch.randint(vocabulary, (9,))]).int()
+    assert_close(*(k.embed(ids, matrix_of(k, weight)) for k in (kernels, reference)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (3, 37), (150, 960)])
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_norm(kernels, reference, tokens, width, updated):
+    scales = torch.logspace(-4, 4, tokens)[:, None]  # epsilon matters to the small rows
+    residual, weight = torch.randn(tokens, width) * scales, torch.randn(width)
+    update, expected_residual = torch.randn(tokens, width) * scales if updated else None, residual.clone()
+    expected = reference.add_norm(expected_residual, update, weight, 1e-5)
+    assert_close(kernels.add_norm(residual, update, weight, 1e-5), expected)
+    assert torch.equal(residual, expected_residual)
