@@ -62,6 +62,9 @@ class Scores(NamedTuple):
 class Kernels(ABC):
     device = torch.device("cpu")
 
+    def set_threads(self, threads: int) -> None:  # noqa: B027 (optional)
+        """Use this many host threads from now on, if the back end has any."""
+
     @abstractmethod
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Lay out an [outputs, inputs] weight, keeping its precision. If `gated`, the gate's half comes first."""

@@ -1,0 +1,126 @@
+"""An engine core: connects one rank's scheduler to the front ends and to its workers."""
+
+import asyncio
+import time
+
+import msgspec
+
+from greenroom.actors import board as metrics
+from greenroom.actors.base import Actor, Context
+from greenroom.engine.pacing import Pacer
+from greenroom.engine.scheduler import Scheduler
+from greenroom.errors import PeerGoneError
+from greenroom.messages import Abort, Message, ModelInfo, Outputs, RankReport, Result, Roster, Submit
+from greenroom.shm.ring import Link, RingReader, RingWriter
+from greenroom.shm.segment import Descriptor
+
+PLANS_IN_FLIGHT = 2  # pipeline stages + 1
+LEAD_SECONDS = 0.03  # how long before a step's earliest end the next one is planned
+REPORT_SECONDS = 0.05
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Result).decode
+
+
+class EngineCore(Actor):
+    def __init__(
+        self, context: Context, model: ModelInfo, board: metrics.Board, plans: list[Link], results: Link
+    ) -> None:
+        super().__init__(context)
+        self._scheduler = Scheduler(self.config, model.cache_groups)
+        self._pacer = Pacer(self.config.max_num_batched_tokens)
+        self._plans, self._results = RingWriter(plans), RingReader(results)
+        self._mailbox = self.open_mailbox()
+        self._cells = board.cells(-1, context.index)
+        self._step_started = 0.0
+        self._plan_timer: asyncio.Handle | None = None
+        self._report_due = False
+        self._ring_full: Descriptor | None = None
+        self.loop.add_reader(results.written, self._take_results)
+        for link in plans:
+            self.loop.add_reader(link.tether, self.end, PeerGoneError("its worker has exited"))
+
+    def receive(self, message: Message, sender: str) -> None:
+        match message:
+            case Submit():
+                self._scheduler.add(sender, message)
+            case Abort(ids):
+                for sequence_id in ids:
+                    self._scheduler.abort(sequence_id)
+            case _:
+                return super().receive(message, sender)
+        if not self._plan_timer:
+            self._plan_timer = self.loop.call_soon(self._plan)  # after the rest of the burst
+        return self._publish_load()
+
+    def roster_changed(self, previous: Roster) -> None:
+        for owner in self.living("api", previous).keys() - self.living("api").keys():
+            self._disown(owner)
+        if self.follow_coordinator():
+            self._report(complete=True)
+
+    def tick(self) -> None:
+        self._report()
+
+    def _plan(self) -> None:
+        """Keep the workers a plan ahead, but decide late, so that a new request does not sit out two long steps."""
+        scheduler, self._plan_timer = self._scheduler, None
+        while len(scheduler.in_flight) < PLANS_IN_FLIGHT:
+            now = time.monotonic()
+            if not scheduler.in_flight:
+                self._step_started = now
+            else:
+                slack = self._step_started + 0.8 * self._pacer.least_seconds(scheduler.in_flight[0].tokens) - now
+                if slack > 2 * LEAD_SECONDS:
+                    self._plan_timer = self.loop.call_later(slack - LEAD_SECONDS, self._plan)
+                    break
+            plan = scheduler.plan(self._pacer.budget(len(scheduler.running)), now)
+            if plan is None:
+                break
+            self._await_room(self._plans.post(_encode(plan)))
+        self._publish_load()
+
+    def _await_room(self, full: Descriptor | None) -> None:
+        """The core never blocks on a ring: its worker may itself be waiting for a result to be read."""
+        if self._ring_full:
+            self.loop.remove_reader(self._ring_full)
+        self._ring_full = full
+        if full:
+            self.loop.add_reader(full, lambda: self._await_room(self._plans.flush()))
+
+    def _take_results(self) -> None:
+        while (data := self._results.poll()) is not None:
+            result, tokens = _decode(data), self._scheduler.in_flight[0].tokens
+            self._pacer.observe(tokens, result.seconds)
+            metrics.STEP_TOKENS.observe(self._cells, tokens)
+            outputs = self._scheduler.complete(result)
+            self._step_started = time.monotonic()
+            if self._plan_timer:
+                self._plan_timer.cancel()
+            self._plan()
+            for owner, batch in outputs.items():
+                if not self._mailbox.send(Outputs(batch), owner):
+                    self._disown(owner)
+
+    def _disown(self, owner: str) -> None:
+        self.receive(
+            Abort([key for key, sequence in self._scheduler.sequences.items() if sequence.owner == owner]), owner
+        )
+
+    def _publish_load(self) -> None:
+        scheduler, cells = self._scheduler, self._cells
+        cells[metrics.RUNNING.cell] = len(scheduler.running)
+        cells[metrics.WAITING.cell] = scheduler.waiting
+        cells[metrics.CACHE_USAGE.cell] = scheduler.cache.usage
+        cells[metrics.PREEMPTIONS.cell] += scheduler.preemptions
+        scheduler.preemptions = 0
+        if not self._report_due:
+            self._report_due = True
+            self.loop.call_later(REPORT_SECONDS, self._report)
+
+    def _report(self, complete: bool = False) -> None:
+        scheduler, self._report_due = self._scheduler, False
+        landmarks = scheduler.cache.take_landmarks(complete)
+        if self.coordinator:
+            load = len(scheduler.running), scheduler.waiting, scheduler.cache.usage
+            self.coordinator.send(RankReport(self.context.name, *load, landmarks, complete))

@@ -1,0 +1,44 @@
+"""Which CPUs and memory each worker gets."""
+
+import contextlib
+import os
+
+import psutil
+
+from greenroom.actors.machine import Topology
+from greenroom.messages import Placement
+
+
+def plan_placement(topology: Topology, workers: int) -> list[Placement]:
+    """Workers go round the nodes and split each one's cores. A worker's node does not depend on their number."""
+    nodes: list[int] = []
+    for _ in range(workers):
+        nodes.append(min(topology.nodes, key=lambda node: (nodes.count(node) / len(topology.nodes[node]), node)))
+    placements = []
+    for worker, node in enumerate(nodes):
+        cores, sharing, place = topology.nodes[node], nodes.count(node), nodes[:worker].count(node)
+        if sharing > len(cores):
+            own = [cores[place % len(cores)]]
+        else:
+            own = cores[place * len(cores) // sharing : (place + 1) * len(cores) // sharing]
+        threads = max(1, int(min(len(own), topology.quota / workers)))
+        placements.append(Placement(node, sorted(cpu for core in own for cpu in core), threads))
+    return placements
+
+
+def pin_cpus(placement: Placement) -> None:
+    """Move all of this process's threads. Raises `OSError` if the kernel refuses."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, placement.cpus)
+
+
+def pin_memory(placement: Placement) -> None:
+    """Bind the memory of this thread, and of those that it starts. Raises `OSError` if that cannot be done."""
+    try:
+        from numa import memory  # it loads libnuma, which a machine may lack
+    except Exception as error:
+        raise OSError(f"libnuma is not usable ({error})") from error
+    memory.set_membind_nodes(placement.node)
+    if memory.get_membind_nodes() != [placement.node]:  # libnuma does not return its errors
+        raise OSError(f"the kernel refused to bind memory to node {placement.node}")

@@ -1,0 +1,271 @@
+"""Starts, watches and restarts every other actor, and holds all that must outlive them."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from greenroom.actors.base import SUPERVISOR, TICK_SECONDS
+from greenroom.actors.blame import FatalStep
+from greenroom.actors.board import Board
+from greenroom.actors.machine import read_topology
+from greenroom.actors.mailbox import Mailbox
+from greenroom.actors.placement import plan_placement
+from greenroom.actors.process import Launcher
+from greenroom.actors.unit import Host, Unit
+from greenroom.actors.units import ApiUnit, LoneActor, Rank
+from greenroom.config import EngineConfig, ServerConfig
+from greenroom.errors import ConfigError, GreenroomError
+from greenroom.logs import log
+from greenroom.messages import Blame, Command, Heartbeat, Message, ModelInfo, Notice, Phase, Reply, Role, Roster
+from greenroom.shm.segment import Descriptor, new_segment
+
+RANK_DRAIN_SECONDS = 5.0  # then a leaving rank's requests move, as they would after its death
+FAREWELL_SECONDS = 2.0  # for API servers to send their last errors
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: EngineConfig,
+        directory: str,
+        entries: Mapping[Role, str],
+        preload: str,
+        listener: Descriptor | None,
+    ) -> None:
+        """Without a `listener` there are no API servers, and a front end joins from outside."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+        self._config, self._listener = config, listener
+        self._host = Host(config, directory, entries, Launcher(preload), self._announce)
+        self._mailbox = Mailbox(directory, SUPERVISOR, self._receive)
+        self._topology = read_topology()
+        self._weights = {node: new_segment("weights") for node in self._topology.nodes}
+        api_count = (config.api_server_count or config.data_parallel_size) if isinstance(config, ServerConfig) else 0
+        self._board = Board.create(api_count)
+        self._model: ModelInfo | None = None
+        self._units: dict[Unit, asyncio.Task[None]] = {}
+        self._ranks: list[Rank] = []
+        self._most_ranks = 0
+        self._listeners: set[str] = set()
+        self._notices: set[str] = set()
+        self._phase: Phase = "starting"
+        self._stop_reason = "The server is shutting down"
+        self._failure: BaseException | None = None
+        self._change = asyncio.Event()
+        self._operating = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, on_ready: Callable[[ModelInfo], None]) -> None:
+        """Returns after a stop that was asked for, and raises the root cause of any other."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        self._spawn(self._check_pulses())
+        self._spawn(self._start(on_ready))
+        try:
+            await self._until(lambda: self._phase in ("draining", "stopping"))
+            patience = self._config.shutdown_timeout if isinstance(self._config, ServerConfig) else 0
+            await self._until(lambda: self._phase == "stopping" or not self._any_left(ApiUnit), patience)
+            self._enter("stopping")
+            await self._until(lambda: not self._any_left(ApiUnit), FAREWELL_SECONDS)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=10)
+            self._host.launcher.close()
+        if self._failure:
+            raise self._failure
+
+    def stop(self) -> None:
+        """Drain; if asked again, or if not serving yet, stop at once."""
+        log.info(
+            "Draining; signal again to stop at once" if self._phase == "serving" and self._listener else "Stopping"
+        )
+        self._enter("draining" if self._phase == "serving" else "stopping")
+
+    async def _start(self, on_ready: Callable[[ModelInfo], None]) -> None:
+        started = time.monotonic()
+        self._keep(inspector := LoneActor(self._host, "inspector"))
+        await self._until(lambda: self._model is not None)
+        await self._retire(inspector)
+        assert self._model
+        inspected = time.monotonic()
+        self._keep(LoneActor(self._host, "coordinator"))
+        self._place_ranks(self._config.data_parallel_size)
+        for index in range(self._board.front_ends):
+            assert self._listener
+            self._keep(ApiUnit(self._host, index, self._model, self._board, self._listener))
+        await self._until(lambda: all(unit.state != "starting" for unit in self._units))
+        if self._phase == "starting":
+            now = time.monotonic()
+            log.info(
+                "Started in %.1f s: %.1f s to import and to fetch and check the model, %.1f s to load and warm up",
+                now - started, inspected - started, now - inspected,
+            )  # fmt: skip
+            self._enter("serving")
+            on_ready(self._model)
+
+    def _receive(self, message: Message, sender: str) -> None:
+        match message:
+            case Heartbeat(ready):
+                if sender not in self._listeners:
+                    self._listeners.add(sender)
+                    self._mailbox.send(self._roster(), sender)
+                    self._send_placements()
+                if member := self._host.members.get(sender):
+                    member.silent_ticks = 0
+                    if ready and not member.ready:
+                        member.unit.note_ready(member)
+            case ModelInfo():
+                self._model = message
+                self._change.set()
+            case Notice(text) if text not in self._notices:
+                self._notices.add(text)
+                log.warning("%s", text)
+            case Command():
+                self._spawn(self._obey(message, sender))
+
+    async def _obey(self, command: Command, sender: str) -> None:
+        error = None
+        async with self._operating:
+            try:
+                await (self._restart_ranks() if command.ranks is None else self._scale(command.ranks))
+            except GreenroomError as failure:
+                error = str(failure)
+        self._mailbox.send(Reply(command.id, error), sender)
+
+    async def _scale(self, count: int) -> None:
+        assert self._model
+        if count > self._model.max_ranks:
+            most = self._model.max_ranks
+            raise GreenroomError(f"The memory holds {most} ranks at most; start with a lower --kv-cache-memory-bytes")
+        log.info("Scaling from %d to %d ranks", len(self._ranks), count)
+        for rank in self._ranks[:count]:
+            await self._revive(rank)
+        leaving = self._ranks[count:]
+        await asyncio.gather(*map(self._drain, leaving))
+        for rank in leaving:
+            self._ranks.remove(rank)
+            await self._retire(rank)
+            rank.record.segment.close()
+            self._board.forget_rank(rank.index)
+        self._place_ranks(count)
+        for rank in self._ranks:
+            await self._await_ready(rank)
+
+    async def _restart_ranks(self) -> None:
+        for rank in sorted(self._ranks, key=lambda rank: rank.state == "ready"):
+            if rank.state == "ready":
+                log.info("Restarting %s", rank.title)
+                await self._drain(rank)
+                rank.restart()
+            await self._revive(rank)
+
+    async def _revive(self, rank: Rank) -> None:
+        if rank.state == "down":
+            rank.give_fresh_start()
+            self._keep(rank)
+        await self._await_ready(rank)
+
+    async def _await_ready(self, rank: Rank) -> None:
+        await self._until(lambda: rank.state in ("ready", "down"))
+        if rank.state == "down":
+            raise GreenroomError(f"{rank.title} did not start: {rank.last_death}")
+
+    async def _drain(self, rank: Rank) -> None:
+        if rank.state == "ready":
+            rank.drain()
+            deadline = time.monotonic() + RANK_DRAIN_SECONDS
+            while (
+                rank.state == "draining" and self._board.in_flight[:, rank.index].any() and time.monotonic() < deadline
+            ):
+                await asyncio.sleep(0.05)
+
+    def _place_ranks(self, count: int) -> None:
+        assert self._model
+        self._most_ranks = max(self._most_ranks, count)
+        for index, placement in enumerate(plan_placement(self._topology, count)):
+            if index == len(self._ranks):
+                weights = self._weights[placement.node]
+                self._ranks.append(Rank(self._host, index, self._model, self._board, weights, placement, self._blame))
+                self._keep(self._ranks[index])
+            self._ranks[index].placement = placement
+            cpus = ",".join(map(str, placement.cpus))
+            log.info("rank %d: NUMA node %d, CPUs %s, %d threads", index, placement.node, cpus, placement.threads)
+        self._send_placements()
+
+    def _send_placements(self) -> None:
+        for member in self._host.members.values():
+            if member.role == "worker" and isinstance(member.unit, Rank):
+                self._mailbox.send(member.unit.placement, member.name)
+
+    def _blame(self, step: FatalStep, crashed: bool) -> None:
+        self._broadcast(Blame(step.sequences, crashed))
+        if step.alone:
+            for rank in self._ranks:
+                rank.policy.forgive(step.sequences[0])
+
+    def _keep(self, unit: Unit) -> None:
+        async def keep() -> None:
+            try:
+                await unit.keep()
+            except GreenroomError as error:
+                dispensable = self._any_left(type(unit)) or (self._model and type(unit) is LoneActor)
+                if not dispensable or (isinstance(error, ConfigError) and self._phase == "starting"):
+                    raise
+                log.error("%s; %s is left down", error, unit.title)
+
+        self._units[unit] = self._spawn(keep())
+
+    async def _retire(self, unit: Unit) -> None:
+        task = self._units.pop(unit)
+        task.cancel()
+        await asyncio.wait([task])
+        self._announce()
+
+    def _any_left(self, kind: type[Unit]) -> bool:
+        return any(type(unit) is kind and unit.state != "down" for unit in self._units)
+
+    async def _check_pulses(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for member in self._host.members.values():
+                member.check_pulse()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception() and self._phase != "stopping":
+                self._failure = task.exception()
+                self._stop_reason = f"The server has failed: {self._failure}"
+                self._enter("stopping")
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    self._change.clear()
+                    await self._change.wait()
+
+    def _enter(self, phase: Phase) -> None:
+        self._phase = phase
+        self._announce()
+
+    def _roster(self) -> Roster:
+        statuses = [status for unit in self._units for status in unit.statuses()]
+        return Roster(self._phase, statuses, self._stop_reason, self._most_ranks)
+
+    def _announce(self) -> None:
+        self._change.set()
+        self._broadcast(self._roster())
+
+    def _broadcast(self, message: Message) -> None:
+        self._listeners = {name for name in self._listeners if self._mailbox.send(message, name)}

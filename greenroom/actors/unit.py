@@ -1,0 +1,178 @@
+"""Processes that live and die together, and the loop that keeps them alive."""
+
+import asyncio
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from greenroom.actors.base import Context
+from greenroom.actors.process import Child, Death, Launcher
+from greenroom.actors.restarts import RestartPolicy
+from greenroom.config import EngineConfig
+from greenroom.errors import ConfigError, GreenroomError
+from greenroom.logs import log
+from greenroom.messages import ActorStatus, Role, State
+
+FROZEN_TICKS = 5  # without a heartbeat and without using the CPU
+BUSY_TICKS = 60  # without a heartbeat at all
+PLANNED = Death("restarted on request", "done")
+
+_lives = itertools.count()
+
+
+@dataclass
+class Host:
+    """What units need from their supervisor."""
+
+    config: EngineConfig
+    directory: str
+    entries: Mapping[Role, str]
+    launcher: Launcher
+    changed: Callable[[], None]
+    members: dict[str, "Member"] = field(default_factory=dict)
+
+
+@dataclass
+class Member:
+    role: Role
+    name: str
+    unit: "Unit"
+    child: Child | None = None
+    ready: bool = False
+    silent_ticks: int = 0
+    cpu_seconds: float = 0.0
+
+    @property
+    def pid(self) -> int | None:
+        return self.child.pid if self.child else None
+
+    def check_pulse(self) -> None:
+        """Counts ticks rather than seconds, so that a pause of the whole machine condemns no one."""
+        if not self.child:
+            return
+        self.silent_ticks += 1
+        if self.silent_ticks == 2:
+            self.cpu_seconds = self.child.cpu_seconds()
+        elif self.silent_ticks >= FROZEN_TICKS:
+            before, self.cpu_seconds = self.cpu_seconds, self.child.cpu_seconds()
+            if self.cpu_seconds - before < 0.02 or self.silent_ticks >= BUSY_TICKS:
+                self.child.kill(Death(f"frozen: no heartbeat for {self.silent_ticks} s", "killed"))
+
+
+class Unit(ABC):
+    def __init__(self, host: Host, title: str, index: int) -> None:
+        self.host, self.title, self.index = host, title, index
+        self.state: State = "starting"
+        self.members: list[Member] = []
+        self.restarts = 0
+        self.last_death: str | None = None
+        self.policy = RestartPolicy(host.config.max_restarts)
+        self._ready_at: float | None = None
+        self._died_at: float | None = None
+
+    @abstractmethod
+    def arguments(self, handed_over: ExitStack) -> dict[Role, dict[str, Any]]:
+        """The members of a new life, with what each is given. `handed_over` closes when they have started."""
+
+    def after_death(self, death: Death) -> tuple[bool, frozenset[int]]:
+        """Clean up. Returns whether it failed by its own fault, and which sequences may have caused that."""
+        return death.kind != "killed", frozenset()
+
+    async def keep(self) -> None:
+        """Returns if the unit ends by its own choice, and raises if it is given up. Cancel it to stop the unit."""
+        while True:
+            try:
+                culprit, death = await self._live()
+            finally:
+                await self._bury()
+            now, ready_at, self._ready_at = time.monotonic(), self._ready_at, None
+            crashed, blamed = self.after_death(death)
+            delay: float | None = 0.0
+            if death is not PLANNED:
+                if death.kind == "done":
+                    self._become("down")
+                    return
+                self.last_death = death.reason if death.kind == "config" else f"{culprit} died: {death.reason}"
+                delay = self.policy.delay_after(ready_at and now - ready_at, crashed, blamed)
+                if delay is None or (death.kind == "config" and not self.restarts):
+                    self._become("down")
+                    raise (ConfigError if death.kind == "config" else GreenroomError)(self.last_death)
+                log.warning("%s; restarting %s%s", self.last_death, self.title, f" in {delay:g} s" if delay else "")
+            self._died_at, self.restarts = self._died_at or now, self.restarts + 1
+            self._become("starting")
+            await asyncio.sleep(delay or 0)
+
+    def note_ready(self, member: Member) -> None:
+        member.ready = True
+        if self.state == "starting" and all(member.ready for member in self.members):
+            self._ready_at = time.monotonic()
+            if self._died_at:
+                log.info("%s is back after %.1f s", self.title, self._ready_at - self._died_at)
+            self._died_at = None
+            self._become("ready")
+
+    def give_fresh_start(self) -> None:
+        """For a unit that was left down and is about to be kept again."""
+        self.policy, self.restarts = RestartPolicy(self.host.config.max_restarts), self.restarts + 1
+        self._become("starting")
+
+    def drain(self) -> None:
+        self._become("draining")
+
+    def restart(self) -> None:
+        for member in self.members:
+            if member.child:
+                member.child.kill(PLANNED)
+
+    def statuses(self) -> list[ActorStatus]:
+        return [
+            ActorStatus(m.role, self.index, m.name, m.pid, self.state, self.restarts, self.last_death)
+            for m in self.members
+        ]
+
+    async def _live(self) -> tuple[str, Death]:
+        host, children = self.host, []
+        try:
+            with ExitStack() as handed_over:
+                arguments, life = self.arguments(handed_over), next(_lives)
+                self.members = [Member(role, f"{role}-{self.index}.{life}", self) for role in arguments]
+                host.members.update((member.name, member) for member in self.members)
+                for member in self.members:
+                    context = Context(member.name, self.index, host.directory, host.config)
+                    member.child = await host.launcher.launch(
+                        host.entries[member.role], context, **arguments[member.role]
+                    )
+                    children.append(member.child)
+        except (OSError, EOFError) as error:
+            return self.title, Death(f"could not be started ({error!r})", "crash")
+        host.changed()
+        deaths = [child.death for child in children]
+        first, _ = await asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED)
+        for child in children:
+            child.kill()
+        await asyncio.wait(deaths)
+        # One that left because its peer had gone is not the cause, even if it was noticed first.
+        index = min(range(len(deaths)), key=lambda i: (deaths[i].result().kind == "peer", deaths[i] not in first))
+        member = self.members[index]
+        return f"{member.role} {self.index} (pid {children[index].pid})", deaths[index].result()
+
+    async def _bury(self) -> None:
+        children = [member.child for member in self.members if member.child]
+        for member in self.members:
+            self.host.members.pop(member.name, None)
+            member.child = None
+        for child in children:
+            child.kill()
+        for child in children:
+            await asyncio.wait([child.death])
+        for member in self.members:
+            Path(self.host.directory, member.name).unlink(missing_ok=True)
+
+    def _become(self, state: State) -> None:
+        self.state = state
+        self.host.changed()

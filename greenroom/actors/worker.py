@@ -1,0 +1,94 @@
+"""A worker: one device's weights, KV cache and sampler, and a plain loop that runs plans on them."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import torch
+
+from greenroom.actors.base import TICK_SECONDS, Actor, Context
+from greenroom.actors.blame import StepRecord
+from greenroom.actors.placement import pin_cpus, pin_memory
+from greenroom.errors import GreenroomError
+from greenroom.kernels.choice import choose_kernels
+from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan
+from greenroom.models.loading import load_model
+from greenroom.runner.runner import Runner
+from greenroom.shm.ring import Link, RingReader, RingWriter
+from greenroom.shm.segment import Descriptor
+
+
+class Worker(Actor):
+    """The steps run in a thread of their own, so that heartbeats go on during a slow one."""
+
+    def __init__(
+        self,
+        context: Context,
+        model: ModelInfo,
+        weights: Descriptor,
+        placement: Placement,
+        record: Descriptor,
+        plans: Link,
+        results: list[Link],
+    ) -> None:
+        super().__init__(context)
+        self._model, self._weights, self._placement = model, weights, placement
+        self._plans, self._results = RingReader(plans), RingWriter(results)
+        self._record = StepRecord(record)
+        self._ids = np.zeros(self.config.max_num_seqs, np.int64)  # by slot
+        self._alone = np.zeros(self.config.max_num_seqs, bool)
+        self._steps = self._steps_at_tick = 0  # starts plus ends, so odd during a step
+        self._step_seconds = 0.0
+        self._warm = asyncio.Event()
+        self._pin(pin_cpus, pin_memory)
+
+    async def start(self) -> None:
+        self.spawn(asyncio.to_thread(self._work))
+        await self._warm.wait()
+
+    def receive(self, message: Message, sender: str) -> None:
+        if not isinstance(message, Placement):
+            super().receive(message, sender)
+        elif message != self._placement:  # the pool was scaled
+            self._placement = message
+            self._pin(pin_cpus)
+
+    def tick(self) -> None:
+        working = self._steps == self._steps_at_tick and self._steps % 2
+        self._steps_at_tick, self._step_seconds = self._steps, self._step_seconds + TICK_SECONDS if working else 0.0
+        if self._step_seconds > self.config.step_timeout:
+            raise GreenroomError(f"hung: a step took over {self.config.step_timeout:g} s (--step-timeout)")
+
+    def _work(self) -> None:
+        torch.set_num_threads(1)  # the kernels have their own threads
+        with torch.inference_mode():
+            kernels = choose_kernels(self.config, self._placement.threads)
+            runner = Runner(
+                self.config, self._model, kernels, load_model(self.config, self._model, kernels, self._weights)
+            )
+            runner.warm_up()
+            self.loop.call_soon_threadsafe(self._warm.set)
+            decode, encode = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Encoder().encode
+            while True:
+                plan = decode(self._plans.receive())
+                kernels.set_threads(self._placement.threads)
+                self._note(plan)
+                self._steps += 1
+                result = runner.sample(runner.forward(plan))
+                self._steps += 1
+                self._record.clear()
+                self._results.send(encode(result))
+
+    def _note(self, plan: Plan) -> None:
+        for admission in plan.admissions:
+            self._ids[admission.slot], self._alone[admission.slot] = admission.id, admission.alone
+        slots = np.frombuffer(plan.entries, np.int32)[::3]
+        self._record.write(self._ids[slots], len(slots) == 1 and self._alone[slots[0]])
+
+    def _pin(self, *pins: Callable[[Placement], None]) -> None:
+        for pin in pins if self.config.numa_bind else ():
+            try:
+                pin(self._placement)
+            except OSError as error:
+                self.supervisor.send(Notice(f"Going on without pinning: {error}"))

@@ -1,0 +1,38 @@
+"""The supervisor of an `LLM`. Its argument is a pipe that brings the settings, and whose next event means stop."""
+
+import asyncio
+import contextlib
+import sys
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from greenroom.actors.supervisor import Supervisor
+from greenroom.cli.pool import run_pool
+from greenroom.config import EngineConfig
+from greenroom.errors import ConfigError, GreenroomError
+from greenroom.messages import LastWords, Started
+
+
+def main(pipe: Connection) -> None:
+    def tell(message: Started | LastWords) -> None:
+        with contextlib.suppress(OSError):
+            pipe.send_bytes(msgspec.msgpack.encode(message))
+
+    def report(error: GreenroomError) -> None:
+        tell(LastWords(str(error), "config" if isinstance(error, ConfigError) else "crash"))
+
+    async def run(supervisor: Supervisor, directory: str) -> None:
+        def stop() -> None:
+            loop.remove_reader(pipe.fileno())
+            supervisor.stop()
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(pipe.fileno(), stop)
+        await supervisor.run(lambda model: tell(Started(directory, model)))
+
+    run_pool(msgspec.msgpack.decode(pipe.recv_bytes(), type=EngineConfig), None, run, report)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))

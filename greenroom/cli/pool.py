@@ -1,0 +1,49 @@
+"""Names the actors' entry points, and runs a supervisor with them."""
+
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import uvloop
+from setproctitle import setproctitle
+
+from greenroom.actors.run_directory import run_directory
+from greenroom.actors.supervisor import Supervisor
+from greenroom.config import EngineConfig
+from greenroom.errors import GreenroomError
+from greenroom.logs import start_logging
+from greenroom.messages import Role
+from greenroom.shm.segment import Descriptor
+
+ENTRIES: dict[Role, str] = {
+    "inspector": "greenroom.frontend.inspector:Inspector",
+    "api": "greenroom.http.server:ApiServer",
+    "coordinator": "greenroom.actors.coordinator:Coordinator",
+    "engine": "greenroom.actors.core:EngineCore",
+    "worker": "greenroom.actors.worker:Worker",
+}
+
+
+def run_pool(
+    config: EngineConfig,
+    listener: Descriptor | None,
+    run: Callable[[Supervisor, str], Coroutine[Any, Any, None]],
+    report: Callable[[GreenroomError], None],
+) -> NoReturn:
+    """Call `run` with a supervisor and its directory, `report` if it fails, and exit."""
+
+    async def supervise(directory: str) -> None:
+        await run(Supervisor(config, directory, ENTRIES, "greenroom.cli.preload", listener), directory)
+
+    setproctitle("greenroom: supervisor")  # which also takes keys off the command line
+    start_logging("supervisor", config.log_level)
+    status = 0
+    try:
+        with run_directory() as directory:
+            uvloop.run(supervise(directory))
+    except GreenroomError as error:
+        report(error)
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # multiprocessing's exit handlers would look for the helpers and files that are already gone

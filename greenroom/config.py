@@ -1,0 +1,127 @@
+"""Every setting, once. Flags, `LLM(...)` keywords and the reference page all come from these fields."""
+
+import os
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct
+
+from greenroom.errors import ConfigError, RequestError, checked
+
+MAX_RANKS = 256
+SIZES = ("max_model_len", "kv_cache_memory_bytes", "max_num_batched_tokens")
+
+Positive = Annotated[int, Meta(ge=1, le=2**62)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def about(description: str, alias: str | None = None) -> Meta:
+    return Meta(description=description, extra={"alias": alias})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_size(text: str) -> int | str:
+    """`25.6k` counts in thousands and `4G` in powers of 1024. Other text is left for the type check to refuse."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])", text):
+        return int(Decimal(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1))
+    if match := re.fullmatch(r"(\d+)([KMGT]?)", text):
+        return int(match[1]) * 1024 ** ["", *"KMGT"].index(match[2])
+    return -1 if text in ("auto", "-1") else text
+
+
+class EngineConfig(Struct, kw_only=True, frozen=True):
+    """The settings that `LLM` shares with `greenroom serve`."""
+
+    model: Annotated[Text, about("A Hugging Face name or a folder")]
+    revision: Annotated[Text | None, about("The hub branch, tag or commit")] = None
+    tokenizer: Annotated[Text | None, about("A name or folder to take the tokenizer from, if not the model's")] = None
+    chat_template: Annotated[Text | None, about("A Jinja file, or its text, in place of the model's template")] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        about("The type of the weights and the KV cache; auto is the checkpoint's"),
+    ] = "auto"
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
+    kernels: Annotated[Literal["cpu", "reference"], about("reference is plain torch: slow, for comparison")] = "cpu"
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
+        about(
+            "Most tokens in a prompt plus its output; unset or auto is the model's limit, or what the KV cache holds"
+        ),
+    ] = None
+    generation_config: Annotated[
+        Text, about("Where sampling defaults come from: auto (the model), vllm (neutral values) or a folder")
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, about("JSON on top of those defaults; its max_new_tokens caps every request")
+    ] = None
+    seed: Annotated[int, about("Seeds the requests that bring no seed, and dummy weights")] = 0
+    max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
+
+    data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
+    numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
+    kv_cache_memory_bytes: Annotated[
+        Positive | None, about("KV cache per rank; unset, the ranks share half of the memory that is left")
+    ] = None
+    block_size: Annotated[int, Meta(ge=16, le=1024, multiple_of=16), about("Tokens per KV block")] = 16
+    enable_prefix_caching: Annotated[bool, about("Reuse the KV of earlier requests' prefixes")] = True
+    enable_chunked_prefill: Annotated[bool, about("Spread a long prompt over several steps")] = True
+    max_num_seqs: Annotated[int, Meta(ge=1, le=16384), about("Most sequences running on a rank")] = 128
+    max_num_batched_tokens: Annotated[
+        int, Meta(ge=1, le=2**20), about("Most tokens in a step; fewer are taken where steps would be slow")
+    ] = 2048
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], about("priority serves the lowest `priority` first, preempting if need be")
+    ] = "fcfs"
+
+    max_restarts: Annotated[
+        int, Meta(ge=0), about("Failures in a row after which an actor is left down; 0 never restarts")
+    ] = 5
+    failover_timeout: Annotated[Seconds, about("Seconds that a request waits while no rank can take it")] = 120
+    step_timeout: Annotated[Seconds, about("Seconds after which a step counts as hung")] = 300
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least that is logged")] = "info"
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        unknown = settings.keys() - set(cls.__struct_fields__)
+        if unknown:
+            raise ConfigError(f"Greenroom has no setting {', '.join(sorted(unknown))}")
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()
+        }
+        sizes = {name: parse_size(settings[name]) for name in SIZES if isinstance(settings.get(name), str)}
+        try:
+            config = checked(settings | sizes, cls)
+        except RequestError as error:
+            name = error.param or ""
+            raise ConfigError(str(error).replace(f"`{name}`", f"{flag(name)} {settings.get(name)!r}")) from None
+        if config.max_model_len in (0, 1):
+            raise ConfigError("--max-model-len must be at least 2, for one token in and one out")
+        return config
+
+
+class ServerConfig(EngineConfig, kw_only=True, frozen=True):
+    host: Annotated[Text, about("The address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on; 0 picks a free one")] = 8000
+    api_server_count: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None, about("HTTP processes on the port; unset, one per rank", "-asc")
+    ] = None
+    served_model_name: Annotated[list[Text] | None, about("The names that clients use; unset, MODEL")] = None
+    max_num_queued_reqs: Annotated[Positive, about("Most requests in the server at once; the rest get 503")] = 4096
+    shutdown_timeout: Annotated[Seconds, about("Seconds that running requests get to finish after SIGTERM")] = 30
+    stalled_client_timeout: Annotated[
+        float,
+        Meta(ge=0.1, le=86400),
+        about("Seconds that a client may keep from sending its request or reading its reply"),
+    ] = 30
+    admin_key: Annotated[
+        Text | None, about("Turns on the /admin routes, under this key; GREENROOM_ADMIN_KEY does the same")
+    ] = None
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]

@@ -1,0 +1,191 @@
+"""Decides what each step computes.
+
+There are no phases. A sequence has so many tokens computed out of so many known, and each step spends one token
+budget on the difference. Sequences are visited from the most urgent down, and room is taken only from those not
+visited yet. So an entry is never withdrawn, and its blocks can be shared at once, even within the same plan.
+"""
+
+import heapq
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+
+from greenroom.config import EngineConfig
+from greenroom.engine.cache import KVCache
+from greenroom.engine.sequence import NO_SLOT, Sequence
+from greenroom.messages import Admission, CacheGroup, FinishReason, Logprobs, Output, Plan, Result, Submit
+
+
+@dataclass(slots=True)
+class Step:
+    spare: int  # what is left of the budget, besides one token for each running sequence
+    tokens: int = 0
+    admissions: list[Admission] = field(default_factory=list)
+    entries: list[int] = field(default_factory=list)
+    yielding: list[tuple[Sequence, int]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, groups: list[CacheGroup], lookahead: int = 0) -> None:
+        """A step may yield up to `lookahead` tokens more than one for a sequence."""
+        self.cache = KVCache(groups, config.block_size, config.max_num_batched_tokens + lookahead)
+        self.running: list[Sequence] = []  # sorted
+        self.sequences: dict[int, Sequence] = {}
+        self.in_flight: deque[Step] = deque()
+        self.preemptions = 0
+        self._waiting: list[Sequence] = []  # a heap, from which ended sequences are dropped lazily
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._by_priority = config.scheduling_policy == "priority"
+        self._divisible = config.enable_chunked_prefill and bool(groups)  # without KV, nothing carries over
+        self._max_tokens, self._lookahead = config.max_num_batched_tokens, lookahead
+
+    @property
+    def waiting(self) -> int:
+        return len(self.sequences) - len(self.running)
+
+    def add(self, owner: str, request: Submit) -> None:
+        for attempt in request.attempts:
+            self.abort(attempt.id)
+            sequence = Sequence(owner, request, attempt, request.priority if self._by_priority else 0, attempt.alone)
+            self.sequences[attempt.id] = sequence
+            heapq.heappush(self._waiting, sequence)
+
+    def abort(self, sequence_id: int) -> None:
+        if sequence := self.sequences.get(sequence_id):
+            self._end(sequence)
+
+    def plan(self, budget: int, now: float) -> Plan | None:
+        """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
+        running, waiting = self.running, self._waiting
+        step, index, admitting = Step((budget if self._divisible else self._max_tokens) - len(running)), 0, True
+        while True:
+            while waiting and waiting[0].ended:
+                heapq.heappop(waiting)
+            if admitting and waiting and (index == len(running) or waiting[0] < running[index]):
+                admitting = self._admit(step, index, now)
+            if index == len(running):
+                break
+            sequence = running[index]
+            if not self._advance(step, sequence) or sequence.alone:
+                break
+            index += 1
+        blocks = self.cache.take_changes()
+        if not step.entries:
+            return None
+        self.in_flight.append(step)
+        return Plan(step.admissions, blocks, array("i", step.entries).tobytes())
+
+    def complete(self, result: Result) -> dict[str, list[Output]]:
+        """Take in the oldest plan's result, and return what is new for each owner."""
+        outputs: dict[str, list[Output]] = {}
+        yielding = self.in_flight.popleft().yielding
+        for row, ((sequence, promised), tokens) in enumerate(zip(yielding, result.tokens, strict=True)):
+            sequence.promised -= promised
+            sequence.computed -= promised - len(tokens)
+            if tokens and not sequence.ended:
+                output = self._confirm(sequence, tokens, result.logprobs.get(row))
+                outputs.setdefault(sequence.owner, []).append(output)
+        return outputs
+
+    def _admit(self, step: Step, index: int, now: float) -> bool:
+        """Move the first waiting sequence to `running[index]`, if it can start in this step."""
+        sequence = self._waiting[0]
+        if sequence.promised or step.spare < 1:  # a preempted one waits to hear of its last tokens
+            return False
+        if not (self._free_slots or self._may_preempt(sequence, index)):
+            return False
+        if not sequence.tokens:
+            sequence.unpack()
+        hit = self.cache.lookup(sequence)
+        unknown = len(sequence.tokens) - hit * self.cache.block_size
+        if not self._divisible and unknown > step.spare:
+            return False
+        while not (self._free_slots and self.cache.fits(sequence, hit)):
+            if not self._may_preempt(sequence, index):
+                return False
+            self._preempt_last(step)
+        self.running.insert(index, heapq.heappop(self._waiting))
+        step.spare -= 1
+        sequence.slot = self._free_slots.pop()
+        self.cache.attach(sequence, hit)
+        if not sequence.admitted:
+            sequence.admitted, sequence.cached_tokens = now, min(sequence.computed, sequence.prompt_length)
+        step.admissions.append(_admission(sequence))
+        return True
+
+    def _advance(self, step: Step, sequence: Sequence) -> bool:
+        """Give a running sequence its share of the step. False if it had to be preempted instead."""
+        known = len(sequence.tokens) + sequence.promised
+        if known >= sequence.max_length:
+            return True
+        count, yields = known - sequence.computed, 1
+        if count > 1:
+            if count - 1 > step.spare:
+                count, yields = 1 + max(0, step.spare), 0
+            step.spare -= count - 1
+        ahead = min(self._lookahead, sequence.max_length - known - 1) if yields and self._lookahead else 0
+        end = sequence.computed + count + ahead
+        while end > sequence.room and not self.cache.grow(sequence, end):
+            if self._preempt_last(step) is sequence:
+                return False
+        sequence.computed = end
+        step.tokens += count
+        step.entries += (sequence.slot, count, yields + ahead)
+        if yields:
+            sequence.promised += 1 + ahead
+            step.yielding.append((sequence, 1 + ahead))
+        if end >= (sequence.published + 1) * self.cache.block_size:
+            self.cache.publish(sequence)
+        return True
+
+    def _confirm(self, sequence: Sequence, tokens: list[int], logprobs: list[Logprobs] | None) -> Output:
+        offset = len(sequence.tokens) - sequence.prompt_length
+        finish: FinishReason | None = None
+        if not sequence.end_ids.isdisjoint(tokens):
+            finish, kept = "stop", 1 + next(i for i, token in enumerate(tokens) if token in sequence.end_ids)
+            tokens, logprobs = tokens[:kept], logprobs and logprobs[:kept]
+        sequence.tokens.extend(tokens)
+        if finish or len(sequence.tokens) >= sequence.max_length:
+            finish = finish or "length"
+            self._end(sequence)
+        elif sequence.alone:  # it has shown that it can make progress
+            sequence.alone = False
+            self.running.sort()
+            heapq.heapify(self._waiting)
+        attempt = sequence.attempt
+        return Output(
+            attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, sequence.admitted
+        )
+
+    def _may_preempt(self, sequence: Sequence, index: int) -> bool:
+        return index < len(self.running) and sequence.urgency < self.running[-1].urgency
+
+    def _preempt_last(self, step: Step) -> Sequence:
+        sequence = self.running.pop()
+        self._vacate(sequence)
+        heapq.heappush(self._waiting, sequence)
+        step.spare += 1
+        self.preemptions += 1
+        return sequence
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self.sequences[sequence.attempt.id]
+        if sequence.slot != NO_SLOT:
+            self.running.remove(sequence)
+            self._vacate(sequence)
+        elif len(self._waiting) > 2 * len(self.sequences):
+            self._waiting = sorted(waiting for waiting in self._waiting if not waiting.ended)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.cache.detach(sequence)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = NO_SLOT
+
+
+def _admission(sequence: Sequence) -> Admission:
+    request, attempt = sequence.request, sequence.attempt
+    return Admission(
+        sequence.slot, attempt.id, sequence.alone, sequence.tokens.tobytes(), sequence.prompt_length,
+        sequence.computed, attempt.seed, request.params, request.end_ids,
+    )  # fmt: skip

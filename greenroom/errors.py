@@ -1,0 +1,48 @@
+"""Errors whose message is meant for the user, and the one way in which typed input is checked."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class GreenroomError(Exception):
+    """The message says all there is to say; a traceback would add nothing."""
+
+
+class ConfigError(GreenroomError, ValueError):
+    """A setting, the model or the machine rules out starting. Trying again would not help."""
+
+
+class RequestError(GreenroomError, ValueError):
+    """The request is at fault."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+
+class UnavailableError(GreenroomError):
+    """The server cannot take or finish the request now. A later try may succeed."""
+
+
+class PoisonError(GreenroomError):
+    """The request killed a rank even when it ran alone."""
+
+
+class PeerGoneError(GreenroomError):
+    """The process at the other end of a ring has exited."""
+
+
+def checked(fields: Any, kind: type[T]) -> T:
+    """Build a struct from untrusted fields, or raise a `RequestError` that names the bad one."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).rpartition(" - at ")
+        field = re.search(r"`\$\.((\w+).*)`", place)
+        if field is None:
+            raise RequestError(place.replace("Object missing", "Missing")) from None
+        raise RequestError(f"Invalid `{field[1]}`: {problem}", field[2]) from None

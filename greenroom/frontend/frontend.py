@@ -1,0 +1,237 @@
+"""The actor behind both an API server and `LLM`: sends requests to ranks, and sends them again when a rank goes."""
+
+import asyncio
+import itertools
+import random
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from greenroom.actors.base import Actor, Context
+from greenroom.actors.board import FAILOVERS, Board
+from greenroom.actors.coordinator import RankView
+from greenroom.actors.mailbox import Mailbox
+from greenroom.errors import PoisonError, RequestError, UnavailableError
+from greenroom.frontend.accounting import count_ending, count_tokens
+from greenroom.frontend.generation import Choice, Generation
+from greenroom.frontend.requests import Request, RequestMaker
+from greenroom.frontend.routing import Router
+from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.messages import (
+    Abort,
+    Attempt,
+    Blame,
+    Message,
+    ModelInfo,
+    Output,
+    Outputs,
+    Reports,
+    Roster,
+    Submit,
+    Subscribe,
+)
+
+KEEP_ALIVE_SECONDS = 2.0
+# A crash in a sequence's step is two strikes. A kill from outside is one, since that is rarely a request's doing.
+SUSPECT_STRIKES, FATAL_STRIKES = 2, 4
+
+
+@dataclass(slots=True)
+class Engine:
+    rank: int
+    mailbox: Mailbox
+    cells: "memoryview[float]"
+    choices: dict[int, Choice] = field(default_factory=dict)
+
+
+class Frontend(Actor):
+    def __init__(self, context: Context, model: ModelInfo, board: Board) -> None:
+        super().__init__(context)
+        self.model, self.board = model, board
+        self.tokenizer = Tokenizer(model.tokenizer_folder, self.config.chat_template)
+        self.requests = RequestMaker(self.config, model, self.tokenizer)
+        self.started = asyncio.Event()
+        self.generations: set[Generation] = set()
+        self.views: dict[str, RankView] = {}
+        self._router = Router(board, context.index, self.config.block_size)
+        self._engines: dict[str, Engine] = {}
+        self._unplaced: dict[Choice, float] = {}  # since when
+        self._seeds = random.Random(f"{self.config.seed} {context.name}")
+        self._ids = itertools.count(secrets.randbits(62))  # unique across front ends and their restarts
+
+    @contextmanager
+    def generate(self, request: Request, streamed: bool) -> Iterator[Generation]:
+        """Start a request. Whatever is left of it on exit is aborted."""
+        self.check_open()
+        self._check_rank(request.options.data_parallel_rank)
+        generation, params = Generation(request, self.tokenizer, streamed), request.params
+        for prompt in request.prompts:
+            seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed or 0
+            for offset in range(params.n):
+                own_seed = (seed + offset + 2**63) % 2**64 - 2**63
+                generation.choices.append(
+                    Choice(generation, prompt, len(generation.choices), next(self._ids), own_seed)
+                )
+        self.generations.add(generation)
+        try:
+            self._place(generation.choices)
+            yield generation
+        finally:
+            self.generations.discard(generation)
+            self._withdraw(generation.choices, "abort")
+            generation.choices = []  # they point back at it, and would wait for the cycle collector
+
+    def check_open(self) -> None:
+        if self.roster.phase in ("draining", "stopping"):
+            raise UnavailableError(self.roster.stop_reason)
+
+    def fail(self, generation: Generation, error: Exception, reason: str = "error") -> None:
+        if generation.unfinished and not generation.error:
+            generation.error = error
+            self._withdraw(generation.choices, reason)
+            generation.wake(time.monotonic())
+
+    def receive(self, message: Message, sender: str) -> None:
+        match message:
+            case Outputs(outputs):
+                engine, now = self._engines[sender], time.monotonic()
+                for output in outputs:
+                    self._take(engine, output, now)
+            case Reports(reports):
+                for report in reports:
+                    self.views.setdefault(report.engine, RankView()).apply(report)
+            case Blame():
+                self._strike(message)
+            case _:
+                super().receive(message, sender)
+
+    def roster_changed(self, previous: Roster) -> None:
+        if self.roster.phase != "starting":
+            self.started.set()
+        if self.roster.phase == "stopping":
+            for generation in self.generations:
+                self.fail(generation, UnavailableError(self.roster.stop_reason))
+        if coordinator := self.follow_coordinator():
+            coordinator.send(Subscribe())
+        living = self.living("engine")
+        for name in self._engines.keys() - living.keys():
+            self._lose(name)
+        for name in living.keys() - self._engines.keys():
+            rank = living[name].rank
+            self._engines[name] = Engine(rank, self.open_mailbox(name), self.board.cells(self.context.index, rank))
+        self.views = {name: self.views.get(name) or RankView() for name in living}
+        self._place(list(self._unplaced))
+
+    def tick(self) -> None:
+        now, patience = time.monotonic(), self.config.failover_timeout
+        for choice in [choice for choice, since in self._unplaced.items() if now - since > patience]:
+            self.fail(choice.generation, UnavailableError(f"No rank could take the request for {patience:g} s"))
+        for generation in self.generations:
+            if generation.streamed and now - generation.woken_at > KEEP_ALIVE_SECONDS:
+                generation.wake(now)
+
+    def _take(self, engine: Engine, output: Output, now: float) -> None:
+        choice = engine.choices.get(output.id)
+        if choice is None or choice.attempt != output.attempt:
+            return
+        before, generation = len(choice.tokens), choice.generation
+        if output.offset > before:  # something was lost on the way
+            self._withdraw([choice])
+            self._place([choice])
+            return
+        if not before:
+            choice.cached_tokens, choice.admitted_at = output.cached_tokens, output.admitted
+        choice.extend(output)
+        choice.strikes = 0
+        count_tokens(engine.cells, choice, before, now)
+        if choice.finish_reason:
+            count_ending(engine.cells, choice, choice.finish_reason)
+            self._release(engine, [choice.id], tell=not output.finish)
+            generation.unfinished -= 1
+        if generation.streamed or not generation.unfinished:
+            generation.wake(now)
+
+    def _place(self, choices: Iterable[Choice]) -> None:
+        """A prompt's choices stay together, so that it is computed once."""
+        for _, together in itertools.groupby(choices, lambda c: (id(c.prompt), c.strikes >= SUSPECT_STRIKES)):
+            group = list(together)
+            if engine := self._engine_for(group[0]):
+                self._submit(engine, group)
+            else:
+                for choice in group:
+                    self._unplaced.setdefault(choice, time.monotonic())
+
+    def _engine_for(self, choice: Choice) -> Engine | None:
+        statuses = [actor for actor in self.roster.actors if actor.role == "engine"]
+        ready = {actor.rank: actor.name for actor in statuses if actor.state == "ready"}
+        rank = None if choice.attempt else choice.generation.request.options.data_parallel_rank
+        if ready and choice.strikes >= SUSPECT_STRIKES:
+            # All suspects go to one rank, and not to the last one standing while another is on its way.
+            if len(ready) > 1 or all(actor.state != "starting" for actor in statuses):
+                rank = max(ready)
+        elif ready and rank is None:
+            rank = self._router.choose({rank: self.views[name] for rank, name in ready.items()}, choice.prompt.hashes)
+        return self._engines[ready[rank]] if rank in ready else None
+
+    def _submit(self, engine: Engine, choices: list[Choice]) -> None:
+        attempts = []
+        for choice in choices:
+            self._unplaced.pop(choice, None)
+            choice.attempt += 1
+            engine.choices[choice.id] = choice
+            attempts.append(
+                Attempt(choice.id, choice.attempt, choice.seed, choice.tokens, choice.strikes >= SUSPECT_STRIKES)
+            )
+        self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
+        prompt, generation = choices[0].prompt, choices[0].generation
+        request = generation.request
+        engine.mailbox.send(
+            Submit(
+                prompt.packed, request.salt, prompt.hashes, request.params, prompt.max_tokens, request.end_ids,
+                request.options.priority, generation.arrived_at, attempts,
+            )
+        )  # fmt: skip
+
+    def _strike(self, blame: Blame) -> None:
+        for engine in self._engines.values():
+            for key in engine.choices.keys() & blame.sequences:
+                engine.mailbox.drain()  # progress made before the fatal step must not clear its strike
+                if choice := engine.choices.get(key):
+                    choice.strikes += 2 if blame.crashed else 1
+                    if choice.strikes >= FATAL_STRIKES:
+                        self.fail(choice.generation, PoisonError("The request killed a rank, and did so again alone"))
+
+    def _lose(self, name: str) -> None:
+        engine = self._engines.pop(name)
+        engine.mailbox.close()
+        FAILOVERS.observe(engine.cells, len(engine.choices))
+        self._unplaced.update(dict.fromkeys(engine.choices.values(), time.monotonic()))
+        self._release(engine, list(engine.choices), tell=False)
+
+    def _withdraw(self, choices: list[Choice], reason: str | None = None) -> None:
+        unfinished = {choice.id: choice for choice in choices if not choice.finish_reason}
+        for choice in unfinished.values():
+            if self._unplaced.pop(choice, None) and reason:
+                count_ending(self.board.cells(self.context.index, 0), choice, reason)
+        for engine in self._engines.values() if unfinished else ():
+            if keys := [key for key in unfinished if key in engine.choices]:
+                self._release(engine, keys, tell=True)
+                for key in keys if reason else ():
+                    count_ending(engine.cells, unfinished[key], reason or "")
+
+    def _release(self, engine: Engine, keys: list[int], tell: bool) -> None:
+        for key in keys:
+            del engine.choices[key]
+        self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
+        if tell:
+            engine.mailbox.send(Abort(keys))
+
+    def _check_rank(self, rank: int | None) -> None:
+        if rank is not None:
+            states = {actor.rank: actor.state for actor in self.roster.actors if actor.role == "engine"}
+            if rank not in states:
+                raise RequestError(f"There is no data-parallel rank {rank}; ranks go from 0 to {len(states) - 1}")
+            if states[rank] == "down":
+                raise UnavailableError(f"Rank {rank} is down")

@@ -1,0 +1,114 @@
+"""A request in progress. All of its state is here, so any rank can take it over."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from greenroom.frontend.detokenizer import Detokenizer, StopScanner
+from greenroom.frontend.requests import Prompt, Request
+from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.messages import FinishReason, Logprobs, Output
+
+
+class Scored(NamedTuple):
+    token: int
+    text_offset: int
+    logprobs: Logprobs
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a choice has gained since it was last read. An unstreamed reply is one delta."""
+
+    index: int
+    prompt: Prompt
+    first: bool
+    tokens: list[int]
+    scored: list[Scored] | None
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+class Choice:
+    def __init__(self, generation: "Generation", prompt: Prompt, index: int, key: int, seed: int) -> None:
+        params = generation.request.params
+        self.generation, self.prompt, self.index, self.id, self.seed = generation, prompt, index, key, seed
+        self.tokens: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.cached_tokens = 0
+        self.attempt = self.strikes = 0
+        self.admitted_at = self.first_token_at = self.last_token_at = 0.0
+        self._params, self._text_length = params, 0
+        self._detokenizer = Detokenizer(generation.tokenizer, prompt.tokens, params.skip_special_tokens)
+        self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
+
+    def extend(self, output: Output) -> None:
+        """Take in the tokens that it does not have yet, up to a stop string."""
+        delta = self.generation.unread.get(self.index)
+        if delta is None:
+            scored: list[Scored] | None = None if self._params.logprobs is None else []
+            delta = self.generation.unread[self.index] = Delta(self.index, self.prompt, not self.tokens, [], scored)
+        for position in range(len(self.tokens) - output.offset, len(output.tokens)):
+            token = output.tokens[position]
+            finish = output.finish if position == len(output.tokens) - 1 else None
+            self.tokens.append(token)
+            delta.tokens.append(token)
+            if delta.scored is not None and output.logprobs:
+                delta.scored.append(Scored(token, self._text_length, output.logprobs[position]))
+            text, stop = self._text_of(token, finish)
+            delta.text += text
+            if stop or finish:
+                self.finish_reason = delta.finish_reason = "stop" if stop else finish
+                asked_for = finish == "stop" and token in (self._params.stop_token_ids or ())
+                delta.stop_reason = stop or (token if asked_for else None)
+                return
+
+    def _text_of(self, token: int, finish: FinishReason | None) -> tuple[str, str | None]:
+        hidden = finish == "stop" and not self._params.include_stop_str_in_output
+        text = "" if hidden else self._detokenizer.push(token)
+        if finish:
+            text += self._detokenizer.flush()
+        self._text_length += len(text)
+        if not self._stops:
+            return text, None
+        text, stop = self._stops.push(text, armed=len(self.tokens) > self._params.min_tokens)
+        return text + self._stops.held if finish else text, stop
+
+
+class Generation:
+    def __init__(self, request: Request, tokenizer: Tokenizer, streamed: bool) -> None:
+        self.request, self.tokenizer, self.streamed = request, tokenizer, streamed
+        self.arrived_at = self.woken_at = time.monotonic()
+        self.choices: list[Choice] = []
+        self.unread: dict[int, Delta] = {}
+        self.unfinished = len(request.prompts) * request.params.n
+        self.error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def done(self) -> bool:
+        return not (self.unfinished or self.unread)
+
+    async def read(self) -> list[Delta]:
+        """Wait for news: any if streamed, else the end. A stream that is silent for long gets an empty list."""
+        if self.unfinished and not self.error and not (self.streamed and self.unread):
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self.error and not (self.streamed and self.unread):
+            raise self.error
+        unread, self.unread = self.unread, {}
+        return [unread[index] for index in sorted(unread)]
+
+    def wake(self, now: float) -> None:
+        self.woken_at = now
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def usage(self) -> tuple[int, int, int]:
+        """Prompt tokens, those of them that were cached, and output tokens. A prompt counts once."""
+        firsts = self.choices[:: self.request.params.n]
+        prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)
+        output_tokens = sum(len(choice.tokens) for choice in self.choices)
+        return prompt_tokens, sum(choice.cached_tokens for choice in firsts), output_tokens

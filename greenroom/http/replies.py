@@ -1,0 +1,76 @@
+"""Reading JSON bodies, and writing JSON and errors."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from greenroom.errors import GreenroomError, RequestError, UnavailableError
+
+MAX_BODY_BYTES = 32 << 20
+ERROR_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+
+encode_json = msgspec.json.Encoder().encode
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode_json(content)
+
+
+async def read_body(request: Request, patience: float) -> bytearray:
+    too_large = RequestError(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(patience):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise RequestError(f"The request body did not arrive within {patience:g} s", status=408) from None
+    return body
+
+
+def parse_fields(body: bytearray) -> dict[str, Any]:
+    """The body's fields. One that is null counts as absent."""
+    try:
+        fields = _decode_object(body.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"The request body is not a valid JSON object: {error}") from None
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def describe_error(error: Exception) -> dict[str, Any]:
+    status, message, param = 500, str(error), None
+    if isinstance(error, RequestError):
+        status, param = error.status, error.param
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, UnavailableError):
+        status = 503
+    elif not isinstance(error, GreenroomError):
+        message = "Internal error; the server's log has the details"
+    kind = ERROR_TYPES.get(status, "BadRequestError")
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    body = describe_error(error)
+    status = body["error"]["code"]
+    # The OpenAI SDK would send a request that has killed ranks twice more.
+    headers = {503: {"Retry-After": "1"}, 500: {"x-should-retry": "false"}}.get(status, getattr(error, "headers", None))
+    return JsonResponse(body, status, headers)

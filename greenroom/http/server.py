@@ -1,0 +1,122 @@
+"""An API server: a front end behind HTTP. All of them accept from one socket, which the supervisor holds."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import time
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+
+from greenroom.actors.base import Context
+from greenroom.actors.board import Board
+from greenroom.config import ServerConfig
+from greenroom.errors import GreenroomError, RequestError, UnavailableError
+from greenroom.frontend.frontend import Frontend
+from greenroom.http import operations
+from greenroom.http.chat import ChatCompletion
+from greenroom.http.completions import Completion
+from greenroom.http.metrics import metrics
+from greenroom.http.openai import list_models
+from greenroom.http.replies import error_response
+from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
+from greenroom.shm.segment import Descriptor
+
+BACKLOG = 4096
+IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
+
+
+class SignalFreeServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+class ApiServer(Frontend):
+    def __init__(self, context: Context, model: ModelInfo, board: Board, listener: Descriptor) -> None:
+        super().__init__(context, model, board)
+        assert isinstance(self.config, ServerConfig)
+        self.settings, self.created = self.config, int(time.time())
+        self._listener = socket.socket(fileno=listener.fileno())
+        self._commands: dict[int, asyncio.Future[str | None]] = {}
+        self._command_ids = itertools.count()
+        self._knows_pool = asyncio.Event()
+        self._uvicorn = SignalFreeServer(
+            uvicorn.Config(
+                self._make_app(), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+                proxy_headers=False, server_header=False, backlog=BACKLOG, timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            )
+        )  # fmt: skip
+
+    async def start(self) -> None:
+        await self._knows_pool.wait()
+        self.spawn(self._serve())
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Count a request against the whole pool's limit. Counting before checking errs only towards refusing."""
+        counts, most = self.board.admitted, self.settings.max_num_queued_reqs
+        counts[self.context.index] += 1
+        try:
+            if counts.sum() > most:
+                raise UnavailableError(f"The server is at its limit of {most} requests (--max-num-queued-reqs)")
+            yield
+        finally:
+            counts[self.context.index] -= 1
+            self._exit_if_drained()
+
+    async def command(self, ranks: int | None) -> None:
+        """Have the supervisor scale or restart the ranks, and wait until it has."""
+        await self.started.wait()
+        self.check_open()
+        key = next(self._command_ids)
+        self._commands[key] = self.loop.create_future()
+        self.supervisor.send(Command(key, ranks))
+        if error := await self._commands[key]:
+            raise RequestError(error, status=409)
+
+    def receive(self, message: Message, sender: str) -> None:
+        if isinstance(message, Reply):
+            self._commands.pop(message.id).set_result(message.error)
+        else:
+            super().receive(message, sender)
+
+    def roster_changed(self, previous: Roster) -> None:
+        super().roster_changed(previous)
+        self._knows_pool.set()
+        self._exit_if_drained()
+
+    def _exit_if_drained(self) -> None:
+        if self.roster.phase in ("draining", "stopping") and not self.board.admitted[self.context.index]:
+            self._uvicorn.should_exit = True
+
+    async def _serve(self) -> None:
+        await self._uvicorn.serve([self._listener])
+        self.end()
+
+    def _make_app(self) -> Starlette:
+        routes = [
+            Route("/v1/completions", Completion.endpoint, methods=["POST"]),
+            Route("/v1/chat/completions", ChatCompletion.endpoint, methods=["POST"]),
+            Route("/v1/models", list_models),
+            Route("/health", operations.health),
+            Route("/ping", operations.health, methods=["GET", "POST"]),
+            Route("/ready", operations.ready),
+            Route("/version", operations.version),
+            Route("/status", operations.status),
+            Route("/metrics", metrics),
+        ]
+        if self.settings.admin_key:
+            routes += [
+                Route("/admin/scale", operations.scale, methods=["POST"]),
+                Route("/admin/restart", operations.restart, methods=["POST"]),
+            ]
+        handled = (GreenroomError, HTTPException, ClientDisconnect, Exception)
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
+        app.state.server = self
+        return app

@@ -1,0 +1,220 @@
+"""Everything that crosses a socket or a ring. It is data only: msgpack, decoded against these types.
+
+A `bytes` field that holds numbers is a flat array of int32.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from greenroom.sampling import SamplingParams
+
+Role = Literal["api", "coordinator", "engine", "worker", "inspector"]
+State = Literal["starting", "ready", "draining", "down"]
+Phase = Literal["starting", "serving", "draining", "stopping"]
+FinishReason = Literal["stop", "length"]
+
+
+class Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class Tagged(Record, tag=True):
+    pass
+
+
+# The model, as every actor needs to know it
+
+
+class CacheGroup(Record):
+    """Layers that share a block table."""
+
+    window: int  # 0 is full attention
+    blocks: int
+
+
+class ModelInfo(Tagged):
+    folder: str
+    tokenizer_folder: str
+    dtype: str
+    vocab_size: int
+    max_len: int
+    longest_token: int  # in characters
+    eos_ids: list[int]
+    sampling_defaults: dict[str, Any]
+    max_output: int
+    cache_groups: list[CacheGroup]
+    max_ranks: int  # that the memory allows
+
+
+# Between the supervisor and the others
+
+
+class Placement(Tagged):
+    node: int
+    cpus: list[int]
+    threads: int
+
+
+class Heartbeat(Tagged):
+    ready: bool
+
+
+class Notice(Tagged):
+    """A warning that is logged once, however many actors send it."""
+
+    text: str
+
+
+class ActorStatus(Struct):
+    role: Role
+    rank: int
+    name: str  # new with each restart; also the identity on sockets
+    pid: int | None
+    state: State
+    restarts: int
+    last_death: str | None
+
+
+class Roster(Tagged):
+    phase: Phase
+    actors: list[ActorStatus]
+    stop_reason: str = ""
+    most_ranks: int = 0  # that there have ever been
+
+
+class Blame(Tagged):
+    """Sent ahead of the roster that shows a rank's death."""
+
+    sequences: list[int]  # those in the fatal step
+    crashed: bool  # by its own fault, as opposed to killed or frozen
+
+
+class Command(Tagged):
+    id: int
+    ranks: int | None  # scale to this many, or restart all if None
+
+
+class Reply(Tagged):
+    id: int
+    error: str | None
+
+
+class LastWords(Tagged):
+    reason: str
+    kind: Literal["config", "peer", "crash"]
+
+
+class Started(Tagged):
+    """Tells `LLM` where the supervisor that it launched can be reached."""
+
+    directory: str
+    model: ModelInfo
+
+
+# Between a front end and an engine core
+
+
+class Attempt(Record):
+    """One choice of a request, and the tokens that it has so far."""
+
+    id: int
+    number: int
+    seed: int
+    output: list[int]
+    alone: bool  # it is suspected of killing ranks
+
+
+class Submit(Tagged):
+    prompt: bytes
+    salt: bytes
+    hashes: list[bytes]  # of the prompt's full blocks
+    params: SamplingParams
+    max_tokens: int
+    end_ids: list[int]  # the model's and the request's, whatever `ignore_eos` says
+    priority: int
+    arrival: float
+    attempts: list[Attempt]
+
+
+class Abort(Tagged):
+    ids: list[int]
+
+
+class Logprobs(Record):
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Output(Record):
+    id: int
+    attempt: int
+    offset: int  # output tokens before these
+    tokens: list[int]
+    logprobs: list[Logprobs] | None
+    finish: FinishReason | None
+    cached_tokens: int
+    admitted: float  # when it left the queue
+
+
+class Outputs(Tagged):
+    outputs: list[Output]
+
+
+# Through the coordinator
+
+
+class Subscribe(Tagged):
+    pass
+
+
+class RankReport(Tagged):
+    engine: str
+    running: int
+    waiting: int
+    cache_usage: float
+    landmarks: dict[int, bool]  # prefixes that entered (True) or left the cache
+    complete: bool  # `landmarks` lists all that the cache holds
+
+
+class Reports(Tagged):
+    reports: list[RankReport]
+
+
+Message = (
+    ModelInfo | Placement | Heartbeat | Notice | Roster | Blame | Command | Reply
+    | Submit | Abort | Outputs | Subscribe | RankReport | Reports
+)  # fmt: skip
+
+
+# Over the rings between a core and its workers
+
+
+class Admission(Record):
+    """A sequence takes over a slot."""
+
+    slot: int
+    id: int
+    alone: bool
+    tokens: bytes
+    prompt_length: int
+    computed: int
+    seed: int
+    params: SamplingParams
+    end_ids: list[int]
+
+
+class Plan(Record):
+    """One step, as changes only. The workers know each slot's tokens and true length."""
+
+    admissions: list[Admission]
+    blocks: bytes  # (group, slot, index, block) for each new block table entry
+    entries: bytes  # (slot, known tokens to compute, most tokens to yield) for each sequence in the step
+
+
+class Result(Record):
+    tokens: list[list[int]]  # for each entry that may yield
+    logprobs: dict[int, list[Logprobs]]  # by index into `tokens`
+    seconds: float

@@ -1,0 +1,100 @@
+"""Layers declare here what they need, so that a model can be checked and sized before anything is loaded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from greenroom.kernels.interface import Kernels, Matrix
+from greenroom.models.checkpoint import Shape, Source
+
+
+@dataclass(slots=True)
+class Weight:
+    parts: dict[str, Shape]  # checkpoint tensors, joined along their first dimension
+    dtype: torch.dtype
+    assign: Callable[[Tensor], None]
+    pack: Callable[[Tensor], Tensor] = Tensor.contiguous
+
+
+@dataclass(slots=True)
+class Vector:
+    values: Tensor = field(init=False)
+
+
+@dataclass(slots=True)
+class LayerCache:
+    group: int
+    kv_heads: int
+    head_size: int
+    tensor: Tensor = field(init=False)
+
+
+class Builder:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, max_len: int) -> None:
+        self.kernels, self.dtype, self.max_len = kernels, dtype, max_len
+        self.windows: list[int] = []  # by cache group
+        self._weights: dict[str, Weight] = {}
+        self._caches: list[LayerCache] = []
+
+    def matrix(self, outputs: dict[str, int], inputs: int, bias: bool = False, gated: bool = False) -> Matrix:
+        """One matrix made of the named modules' weights."""
+        matrix = Matrix(torch.empty(0), sum(outputs.values()), inputs)
+        self._declare(
+            Weight(
+                {f"{name}.weight": (size, inputs) for name, size in outputs.items()},
+                self.dtype,
+                lambda tensor: setattr(matrix, "packed", tensor),
+                lambda tensor: self.kernels.pack(tensor, gated),
+            )
+        )
+        if bias:
+            parts: dict[str, Shape] = {f"{name}.bias": (size,) for name, size in outputs.items()}
+            self._declare(Weight(parts, torch.float32, lambda tensor: setattr(matrix, "bias", tensor)))
+        return matrix
+
+    def vector(self, name: str, size: int) -> Vector:
+        vector = Vector()
+        self._declare(Weight({name: (size,)}, torch.float32, lambda tensor: setattr(vector, "values", tensor)))
+        return vector
+
+    def cache(self, kv_heads: int, head_size: int, window: int) -> LayerCache:
+        if window not in self.windows:
+            self.windows.append(window)
+        self._caches.append(LayerCache(self.windows.index(window), kv_heads, head_size))
+        return self._caches[-1]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: shape for weight in self._weights.values() for name, shape in weight.parts.items()}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(torch.Size(shape).numel() for shape in self.shapes.values()) * self.dtype.itemsize
+
+    def block_bytes(self, block_size: int) -> list[int]:
+        """The size of one block in each cache group."""
+        sizes = [0] * len(self.windows)
+        for cache in self._caches:
+            sizes[cache.group] += self._new_cache(cache, 1, block_size).nbytes
+        return sizes
+
+    def pack_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+        for key, weight in self._weights.items():
+            parts = [source.read(name, shape).to(weight.dtype) for name, shape in weight.parts.items()]
+            yield key, weight.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+    def assign_weights(self, packed: Mapping[str, Tensor]) -> None:
+        for key, weight in self._weights.items():
+            weight.assign(packed[key])
+
+    def allocate_caches(self, blocks: list[int], block_size: int) -> None:
+        for cache in self._caches:
+            cache.tensor = self._new_cache(cache, blocks[cache.group], block_size)
+
+    def _new_cache(self, cache: LayerCache, blocks: int, block_size: int) -> Tensor:
+        return self.kernels.new_cache(blocks, block_size, cache.kv_heads, cache.head_size, self.dtype)
+
+    def _declare(self, weight: Weight) -> None:
+        self._weights[next(iter(weight.parts))] = weight

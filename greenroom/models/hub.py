@@ -1,0 +1,24 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from greenroom.errors import ConfigError
+
+SETTINGS_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+def fetch(name: str, revision: str | None, files: list[str]) -> Path:
+    """The folder that holds those of `files` that exist. A download shows its progress."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.exists():
+        raise ConfigError(f"{name} is a file; give the folder that holds config.json")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise ConfigError(f"There is no folder {name}")
+    try:
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")))
+    except Exception as error:  # the hub client passes on its HTTP library's errors as they are
+        raise ConfigError(f"{name} is not a folder, and the hub did not provide it: {error}") from error

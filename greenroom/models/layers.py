@@ -1,0 +1,79 @@
+"""The blocks that architectures are made of."""
+
+from typing import get_args
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from greenroom.errors import ConfigError
+from greenroom.kernels.interface import Activation, Batch
+from greenroom.models.builder import Builder
+
+# The others change their frequencies with the sequence's length, which cached keys cannot follow.
+FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def head_size_of(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rotations_of(build: Builder, config: PreTrainedConfig) -> Tensor:
+    """[positions, head size]: each position's cosines, then its sines."""
+    rope, head_size = config.rope_parameters, head_size_of(config)
+    if rope["rope_type"] not in FIXED_ROPE_TYPES:
+        raise ConfigError(
+            f"The rope type {rope['rope_type']} is not supported; these are: {', '.join(FIXED_ROPE_TYPES)}"
+        )
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ConfigError("partial_rotary_factor in config.json is not supported")
+    if rope["rope_type"] == "default":
+        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    angles = torch.outer(torch.arange(build.max_len), frequencies)
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(build.kernels.device)
+
+
+class Norm:
+    def __init__(self, build: Builder, config: PreTrainedConfig, name: str) -> None:
+        self._kernels, self._epsilon = build.kernels, config.rms_norm_eps
+        self._weight = build.vector(f"{name}.weight", config.hidden_size)
+
+    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+        """Add `update` to the residual stream, and return the stream's norm."""
+        return self._kernels.add_norm(residual, update, self._weight.values, self._epsilon)
+
+
+class Attention:
+    def __init__(self, build: Builder, config: PreTrainedConfig, name: str, rotations: Tensor, window: int) -> None:
+        heads, kv_heads, head_size = config.num_attention_heads, config.num_key_value_heads, head_size_of(config)
+        if heads % kv_heads or head_size % 2:
+            raise ConfigError("num_key_value_heads must divide num_attention_heads, and the head size must be even")
+        bias = getattr(config, "attention_bias", False)
+        projections = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+        outputs = {f"{name}.{projection}": count * head_size for projection, count in projections.items()}
+        self._qkv = build.matrix(outputs, config.hidden_size, bias)
+        self._out = build.matrix({f"{name}.o_proj": config.hidden_size}, heads * head_size, bias)
+        self._cache = build.cache(kv_heads, head_size, window)
+        self._kernels, self._rotations = build.kernels, rotations
+        self._heads, self._scale, self._window = heads, head_size**-0.5, window
+
+    def __call__(self, x: Tensor, batches: list[Batch]) -> Tensor:
+        kernels, cache, batch = self._kernels, self._cache.tensor, batches[self._cache.group]
+        queries = kernels.rotate_and_store(kernels.linear(x, self._qkv), self._rotations, cache, batch, self._heads)
+        return kernels.linear(kernels.attend(queries, cache, batch, self._heads, self._scale, self._window), self._out)
+
+
+class GatedMlp:
+    def __init__(self, build: Builder, config: PreTrainedConfig, name: str) -> None:
+        if config.hidden_act not in get_args(Activation):
+            raise ConfigError(f"hidden_act {config.hidden_act} in config.json is not supported")
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
+        self._gate_up = build.matrix({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias, gated=True)
+        self._down = build.matrix({f"{name}.down_proj": hidden}, inner, bias)
+        self._kernels, self._activation = build.kernels, config.hidden_act
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(self._kernels.gated_linear(x, self._gate_up, self._activation), self._down)

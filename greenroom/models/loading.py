@@ -1,0 +1,55 @@
+"""From a folder to a model."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from greenroom.config import EngineConfig
+from greenroom.errors import ConfigError
+from greenroom.kernels.interface import Kernels
+from greenroom.messages import ModelInfo
+from greenroom.models.builder import Builder
+from greenroom.models.checkpoint import Checkpoint, RandomWeights
+from greenroom.models.llama import Llama, Mistral
+from greenroom.shm.segment import Descriptor
+from greenroom.shm.tensors import share_tensors
+
+ARCHITECTURES: dict[str, type[Llama]] = {"llama": Llama, "mistral": Mistral, "ministral": Mistral}
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    if not (folder / "config.json").exists():
+        raise ConfigError(f"{folder} has no config.json")
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(folder)
+        kind, classes = settings.get("model_type"), settings.get("architectures") or ["ForCausalLM"]
+        if kind not in ARCHITECTURES or not any(name.endswith("ForCausalLM") for name in classes):
+            supported = ", ".join(ARCHITECTURES)
+            raise ValueError(f"the model type {kind} ({classes[0]}) is not supported; these decoders are: {supported}")
+        if quantization := settings.get("quantization_config"):
+            raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers has no one type for a bad file
+        raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error
+
+
+def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Llama:
+    """A model without weights or caches, checked against the checkpoint if there is one."""
+    if checkpoint and "lm_head.weight" in checkpoint:
+        config.tie_word_embeddings = False  # a stored head wins, as it does in transformers
+    model = ARCHITECTURES[config.model_type](build, config)
+    if checkpoint:
+        checkpoint.check(build.shapes)
+    return model
+
+
+def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, weights: Descriptor) -> Llama:
+    """The first worker to get here packs the weights into `weights`; the others only map them."""
+    folder = Path(info.folder)
+    build = Builder(kernels, getattr(torch, info.dtype), info.max_len)
+    checkpoint = None if config.load_format == "dummy" else Checkpoint(folder)
+    model = declare_model(build, read_config(folder), checkpoint)
+    build.assign_weights(share_tensors(weights, build.pack_weights(checkpoint or RandomWeights(config.seed))))
+    build.allocate_caches([group.blocks for group in info.cache_groups], config.block_size)
+    return model
