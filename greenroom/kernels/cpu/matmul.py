@@ -17,7 +17,7 @@ UNGATED, SILU, GELU_TANH = range(3)
 # A task takes one panel through this many rows at most, whose operands stay cached for the next panel.
 BLOCK_ROWS = 192
 SCRATCH = BLOCK_ROWS * PANEL
-_LOOKAHEAD = 32  # steps, for a tile that has its weights to itself
+_LOOKAHEAD = 2048  # elements, for a tile that has its weights to itself
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -97,7 +97,7 @@ def multiply(
         chunk, chunk_steps = weights + (panel * steps + first_step) * stride, min(CHUNK, steps - first_step)
         walk = Walk(chunk, one_run(), stride, LANES * pair)
         # The tiles take turns to prefetch the next chunk, so that memory is busy all the time they compute.
-        upcoming, pace = chunk + (CHUNK if tiles > 1 else _LOOKAHEAD) * stride, -(-stride // tiles)
+        upcoming, pace = chunk + (CHUNK * stride if tiles > 1 else _LOOKAHEAD), -(-stride // tiles)
         for tile in range(tiles):
             top, height = share(block_rows, tiles, tile)
             own = operands + (first_step * rows + (first_row + top) * CHUNK) * pair

@@ -1,0 +1,240 @@
+"""Real processes that are killed, frozen, poisoned and drained."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from http.client import IncompleteRead
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from tests.actors.faulty_server import ABORT, HANG, RAISE, SLOW
+from tools import chaos
+from tools.live_server import COMMAND, LiveServer, is_running, joined, wait_for
+
+LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1500, "ignore_eos": True, "return_token_ids": True}
+ENDLESS = LONG | {"max_tokens": 32000}
+
+
+def faulty(model, broken, *flags):
+    broken.write_text("")
+    environment = os.environ | {"BROKEN_RANKS": str(broken), "PYTHONPATH": str(Path(__file__).parents[2])}
+    return LiveServer(model, *flags, command=[sys.executable, "-m", "tests.actors.faulty_server"], env=environment)
+
+
+def begun(events):
+    return itertools.chain([next(events)], events)
+
+
+def settle(server):
+    wait_for(lambda: all(actor["state"] == "ready" for actor in server.actors().values()))
+
+
+def restarts(server):
+    return sum(actor["restarts"] for (role, _), actor in server.actors().items() if role == "worker")
+
+
+def operate(server, *words, key="secret"):
+    return subprocess.run([*COMMAND, *words, "--url", server.url, "--admin-key", key], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults") / "broken"
+
+
+@pytest.fixture(scope="module")
+def pool(tiny_model, broken):
+    with faulty(
+        tiny_model, broken, "-dp", "2", "--admin-key", "secret", "--max-restarts", "2", "--kv-cache-memory-bytes", "32M"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def server(pool):
+    settle(pool)
+    return pool
+
+
+@pytest.fixture(scope="module")
+def twin(pool):
+    return joined(pool.stream(**LONG))
+
+
+@pytest.mark.parametrize("role", ["worker", "engine"])
+def test_a_killed_ranks_streams_go_on_unchanged(server, role):
+    request = LONG | {"n": 2, "logprobs": 2, "frequency_penalty": 0.1, "min_tokens": 1400, "stop": "e"}
+    expected, failovers = joined(server.stream(**request)), server.metric("greenroom:failovers_total")
+    events = begun(server.stream(0, **request))
+    pid = server.signal(role, 0, signal.SIGKILL)
+    assert joined(events) == expected
+    assert server.metric("greenroom:failovers_total") == failovers + 2
+    server.wait_until_back(role, 0, pid)
+    assert f"{role} 0 (pid {pid}) died: killed by SIGKILL; restarting rank 0" in server.log
+    assert "rank 0 is back after" in server.log
+
+
+def test_frozen_actors_are_replaced_but_a_slow_step_is_left_alone(server):
+    before = restarts(server)
+    frozen = {role: server.signal(role, 0, signal.SIGSTOP) for role in ("worker", "coordinator", "api")}
+    with server.open(
+        "/v1/completions", {"prompt": "Hi", "seed": SLOW, "stream": True}, {"X-data-parallel-rank": "1"}
+    ) as slow:
+        body = slow.read()
+    assert body.startswith(b": keep-alive\n\n") and body.endswith(b"data: [DONE]\n\n") and b"error" not in body[-200:]
+    for role, pid in frozen.items():
+        server.wait_until_back(role, 0, pid)
+        assert f"{role} 0 (pid {pid}) died: frozen" in server.log
+    assert restarts(server) == before + 1
+
+
+def test_a_killed_api_server_costs_only_its_own_connections(server, twin):
+    streams = [begun(server.stream(**LONG)) for _ in range(8)]
+    pid = server.actors()["api", 0]["pid"]
+    own = sum(connection.status == "ESTABLISHED" for connection in psutil.Process(pid).net_connections("tcp"))
+    os.kill(pid, signal.SIGKILL)
+    lost = 0
+    for events in streams:
+        try:
+            assert joined(events) == twin
+        except (OSError, RuntimeError, IncompleteRead):
+            lost += 1
+    assert lost <= own
+
+
+@pytest.mark.parametrize("poison", [ABORT, RAISE, ABORT, RAISE])
+def test_a_request_that_kills_ranks_fails_alone(server, twin, poison):
+    mates, before = [begun(server.stream(rank, **LONG)) for rank in (0, 0, 1)], restarts(server)
+    status, reply = server.call("/v1/completions", {"prompt": "Hi", "seed": poison}, {"X-data-parallel-rank": "0"})
+    assert status == 500 and "killed a rank" in reply["error"]["message"]
+    assert [joined(events) for events in mates] == [twin] * 3
+    settle(server)
+    assert restarts(server) == before + 2
+
+
+def test_a_rank_that_keeps_failing_is_left_down_until_a_restart(server, broken, twin):
+    broken.write_text("1")
+    server.signal("worker", 1, signal.SIGKILL)
+    wait_for(lambda: server.actors()["worker", 1]["state"] == "down")
+    assert "fell off the bus; restarting rank 1 in 0.25 s" in server.log and "rank 1 is left down" in server.log
+    assert server.call("/ready")[0] == 200 and joined(server.stream(**LONG)) == twin
+    assert server.call("/v1/completions", LONG, {"X-data-parallel-rank": "1"})[0] == 503
+    assert "fell off the bus" in operate(server, "restart").stderr
+    broken.write_text("")
+    assert operate(server, "restart").stdout == "rank 0: ready\nrank 1: ready\n"
+
+
+def test_scaling_and_rolling_restarts_lose_nothing(server, twin):
+    def keep_streaming():
+        while not done:
+            assert joined(server.stream(**LONG)) == twin
+
+    def workers():
+        return [psutil.Process(actor["pid"]) for (role, _), actor in server.actors().items() if role == "worker"]
+
+    done, cpus = False, os.sched_getaffinity(0)
+    with ThreadPoolExecutor(2) as threads:
+        clients = [threads.submit(keep_streaming) for _ in range(2)]
+        try:
+            first = workers()
+            assert operate(server, "scale", "3").returncode == 0
+            assert workers()[:2] == first and server.complete(2, prompt="Hi")
+            assert operate(server, "scale", "1").stdout == "rank 0: ready\n"
+            assert workers() == first[:1] and not is_running(first[1])
+            assert operate(server, "scale", "2").returncode == operate(server, "restart").returncode == 0
+            assert not is_running(first[0])
+        finally:
+            done = True
+        for client in clients:
+            client.result()
+    for worker in workers():
+        assert all(os.sched_getaffinity(thread.id) == set(worker.cpu_affinity()) <= cpus for thread in worker.threads())
+    assert "admin key" in operate(server, "scale", "1", key="wrong").stderr
+    assert "data_parallel_size" in operate(server, "scale", "0").stderr
+    assert "ranks at most" in operate(server, "scale", "256").stderr
+
+
+def test_with_one_rank_a_stream_waits_for_its_replacement_up_to_a_deadline(tiny_model, tmp_path):
+    flags = "--failover-timeout", "4", "--step-timeout", "2", "--max-restarts", "50"
+    with faulty(tiny_model, tmp_path / "broken", *flags) as server:
+        expected, events = joined(server.stream(**LONG)), begun(server.stream(**LONG))
+        server.signal("engine", 0, signal.SIGKILL)
+        assert joined(events) == expected
+        assert server.call("/v1/completions", {"prompt": "Hi", "seed": HANG})[0] == 500
+        assert "hung: a step took over 2 s" in server.log
+
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+        stream = begun(
+            iter(client.completions.create(model=server.model, prompt="Hi", stream=True, extra_body=ENDLESS))
+        )
+        (tmp_path / "broken").write_text("0")
+        server.signal("worker", 0, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="No rank could take the request for 4 s"):
+            for chunk in stream:
+                assert chunk.choices[0].finish_reason is None
+        assert server.call("/health")[0] == server.call("/ready")[0] == 503
+
+
+def test_with_no_rank_left_the_server_fails_with_the_cause(tiny_model):
+    with LiveServer(tiny_model, "--max-restarts", "0") as server:
+        events, tree = begun(server.stream(**ENDLESS)), server.tree()
+        pid = server.signal("engine", 0, signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="The server has failed"):
+            joined(events)
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1] == f"greenroom: error: engine 0 (pid {pid}) died: killed by SIGKILL"
+        assert not any(process.is_running() for process in tree)
+
+
+@pytest.mark.parametrize("ending", ["finish", "deadline", "second signal"])
+def test_sigterm_drains(tiny_model, ending):
+    with LiveServer(tiny_model, "-asc", "2", "--shutdown-timeout", "1" if ending == "deadline" else "100") as server:
+        events = begun(server.stream(**LONG if ending == "finish" else ENDLESS))
+        worker = psutil.Process(server.signal("worker", 0, signal.SIGSTOP))
+        os.killpg(server.process.pid, signal.SIGTERM)
+        if ending != "deadline":
+            wait_for(lambda: server.call("/ready")[0] == 503)
+            assert (server.call("/v1/completions", LONG)[0], server.call("/health")[0]) == (503, 200)
+        worker.resume()
+        if ending == "finish":
+            assert len(joined(events)[0]["tokens"]) == LONG["max_tokens"]
+        else:
+            if ending == "second signal":
+                server.process.terminate()
+            with pytest.raises(RuntimeError, match="shutting down"):
+                joined(events)
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("when", ["importing", "serving", "after the fork server died"])
+def test_nothing_survives_the_supervisor(tiny_model, when):
+    shared_before = set(os.listdir("/dev/shm"))
+    with ExitStack() as stack:
+        server = LiveServer(tiny_model)
+        stack.push(server)
+        tree = wait_for(lambda: len(server.tree()) > 2 and server.tree())
+        if when != "importing":
+            tree = server.wait_until_serving().tree()
+            if when == "after the fork server died":
+                psutil.Process(server.actors()["worker", 0]["pid"]).parent().kill()
+                server.wait_until_back("worker", 0, server.signal("worker", 0, signal.SIGKILL))
+                assert server.complete(prompt="Hi")
+                tree += server.tree()
+            server.signal("worker", 0, signal.SIGSTOP)
+        server.process.kill()
+        wait_for(lambda: not any(map(is_running, tree)))
+    assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+def test_chaos(tiny_model):
+    report = chaos.run(str(tiny_model), faults=16, tokens=300, stop_share=0.1, pause=0.3)
+    assert report.problems == []
+    assert report.failovers > 0 and report.streams > 0

@@ -1,0 +1,248 @@
+"""The scheduler against a simulated worker that checks every read of the cache."""
+
+import itertools
+import random
+from array import array
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import pytest
+
+from greenroom.config import EngineConfig
+from greenroom.engine.hashing import extend_hashes
+from greenroom.engine.scheduler import Scheduler
+from greenroom.engine.sizing import size_groups
+from greenroom.messages import Attempt, CacheGroup, Result, Submit
+from greenroom.sampling import SamplingParams
+
+BLOCK = 16
+END = 0
+
+
+def next_token(tokens, seed):
+    return hash((*tokens, seed)) % 23
+
+
+def expected_output(prompt, seed, max_tokens, end_ids):
+    output = []
+    while len(output) < max_tokens and not (output and output[-1] in end_ids):
+        output.append(next_token(prompt + output, seed))
+    return output
+
+
+def records(data, width):
+    return zip(*[iter(array("i", data))] * width, strict=True)
+
+
+class Worker:
+    """A cache cell holds a digest of the salt and the tokens up to it, so a wrong or unwritten block is caught."""
+
+    def __init__(self, groups, salts, rng):
+        self.groups, self.salts, self.rng = groups, salts, rng
+        self.slots, self.cells, self.steps, self.computed = {}, {}, [], 0
+
+    def run(self, plan):
+        for new in plan.admissions:
+            tokens = list(array("i", new.tokens))
+            self.slots[new.slot] = SimpleNamespace(id=new.id, tokens=tokens, done=new.computed, seed=new.seed, table={})
+        for group, slot, index, block in records(plan.blocks, 4):
+            assert 0 < block < self.groups[group].blocks
+            self.slots[slot].table[group, index] = block
+        entries = [(self.slots[slot], count, yields) for slot, count, yields in records(plan.entries, 3)]
+        self.steps.append([(state.id, count) for state, count, _ in entries])
+        results, spans = [], []
+        for state, count, yields in entries:
+            assert count > 0 and (state.done + count == len(state.tokens)) == (yields > 0)
+            accepted = self.rng.randint(0, yields) if yields > 1 else yields
+            first, self.computed = state.done, self.computed + count
+            for _ in range(accepted):
+                state.tokens.append(next_token(state.tokens, state.seed))
+            state.done = len(state.tokens) - 1 if yields else first + count
+            written = max(first + count, state.done)
+            for group, position in itertools.product(
+                range(len(self.groups)), range(first, first + count + max(0, yields - 1))
+            ):
+                content = self.digest(state, position) if position < written else "a rejected draft"
+                self.cells[self.address(state, group, position)] = content
+            spans.append((state, first, written))
+            if yields:
+                results.append(state.tokens[len(state.tokens) - accepted :])
+        for (state, first, written), (group, layout) in itertools.product(spans, enumerate(self.groups)):
+            for position in range(max(0, first - layout.window + 1) if layout.window else 0, written):
+                assert self.cells[self.address(state, group, position)] == self.digest(state, position)
+        return Result(results, {}, 0.0)
+
+    def address(self, state, group, position):
+        return group, state.table[group, position // BLOCK], position % BLOCK
+
+    def digest(self, state, position):
+        return hash((self.salts[state.id], *state.tokens[: position + 1]))
+
+
+class Rank:
+    def __init__(self, groups, lookahead=0, depth=2, rng=None, **settings):
+        self.config = EngineConfig(model="", **settings)
+        self.scheduler, self.salts = Scheduler(self.config, groups, lookahead), {}
+        self.worker = Worker(groups, self.salts, rng)
+        self.depth, self.plans, self.clock = depth, deque(), itertools.count(1)
+        self.expected, self.outputs, self.cached, self.finished = {}, {}, {}, []
+
+    def add(self, prompt, max_tokens, n=1, priority=0, salt=b"", end_ids=(), alone=False, resume=0):
+        hashes, attempts = [], []
+        extend_hashes(hashes, salt, array("i", prompt), BLOCK)
+        for _ in range(n):
+            key = next(self.clock)
+            self.expected[key], self.salts[key] = expected_output(prompt, key, max_tokens, end_ids), salt
+            self.outputs[key] = self.expected[key][:-1][:resume]
+            attempts.append(Attempt(key, 1, key, list(self.outputs[key]), alone))
+        packed = array("i", prompt).tobytes()
+        request = Submit(packed, salt, hashes, SamplingParams(), max_tokens, list(end_ids), priority, key, attempts)
+        self.scheduler.add("owner", request)
+        return [attempt.id for attempt in attempts]
+
+    def plan(self, budget=None):
+        most = self.config.max_num_batched_tokens
+        budget = max(budget or most, len(self.scheduler.running))
+        if len(self.plans) < self.depth and (plan := self.scheduler.plan(budget, next(self.clock))):
+            assert sum(count for _, count, _ in records(plan.entries, 3)) <= most
+            self.plans.append(plan)
+        self.audit()
+
+    def complete(self):
+        if self.plans:
+            for output in self.scheduler.complete(self.worker.run(self.plans.popleft())).get("owner", []):
+                assert output.offset == len(self.outputs[output.id])
+                self.outputs[output.id] += output.tokens
+                self.cached[output.id] = output.cached_tokens
+                if output.finish:
+                    assert self.outputs[output.id] == self.expected[output.id]
+                    self.finished.append(output.id)
+        self.audit()
+
+    def finish(self):
+        for _ in range(20_000):
+            for _ in range(self.depth):
+                self.plan()
+            if not self.plans:
+                break
+            self.complete()
+        assert not self.scheduler.sequences
+        assert all(pool.free == pool.capacity for pool in self.scheduler.cache.pools)
+
+    def audit(self):
+        running = self.scheduler.running
+        assert len({sequence.slot for sequence in running}) == len(running) <= self.config.max_num_seqs
+        for group, pool in enumerate(self.scheduler.cache.pools):
+            held = Counter(block for sequence in running for block in sequence.tables[group] if block)
+            assert held == {block: count for block, count in enumerate(pool.holders) if count}
+            assert pool.free == pool.capacity - len(held)
+
+
+def full(blocks):
+    return [CacheGroup(0, blocks + 1)]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed):
+    rng, max_len = random.Random(seed), 128
+    windows, chunked = rng.choice([[0], [0], [0, 24], [20], [5, 0, 40]]), rng.random() < 0.8
+    settings = {
+        "max_num_seqs": rng.choice([1, 3, 8]),
+        "max_num_batched_tokens": rng.choice([1, 7, 40, 200]) if chunked else max_len,
+        "enable_chunked_prefill": chunked,
+        "scheduling_policy": rng.choice(["fcfs", "priority"]),
+    }
+    tokens = rng.choice([max_len, max_len + 50, 4 * max_len])
+    groups, _ = size_groups(EngineConfig(model="", **settings), windows, [1] * len(windows), 10**6, tokens)
+    rank = Rank(groups, lookahead=rng.choice([0, 0, 3]), depth=rng.choice([1, 2, 3]), rng=rng, **settings)
+    stems, aborted = [[rng.randrange(23) for _ in range(100)] for _ in range(2)], set()
+    for _ in range(150):
+        event = rng.choices(["add", "abort", "plan", "complete"], [1, 0.3, 6, 5])[0]
+        if event == "add":
+            earlier = list(rank.outputs.values()) or [[]]
+            prompt = (rng.choice(stems)[: rng.choice([1, 16, 33, 64, 90])] + rng.choice(earlier))[:110]
+            rank.add(
+                prompt, rng.randint(1, max_len - len(prompt)), rng.choice([1, 1, 3]), rng.randrange(3),
+                rng.choice([b"", b"", b"salt"]), rng.choice([(), (END,)]), rng.random() < 0.1, rng.choice([0, 0, 20]),
+            )  # fmt: skip
+        elif event == "abort" and rank.scheduler.sequences:
+            aborted.add(key := rng.choice(list(rank.scheduler.sequences)))
+            rank.scheduler.abort(key)
+        elif event == "plan":
+            rank.plan(rng.randint(1, settings["max_num_batched_tokens"]))
+        else:
+            rank.complete()
+    rank.finish()
+    assert sorted(rank.finished) == sorted(rank.expected.keys() - aborted)
+
+
+def test_a_full_cache_preempts_the_latest_and_all_still_finish():
+    rank = Rank(full(8))
+    keys = [rank.add([index] * 20, 80)[0] for index in range(4)]
+    rank.finish()
+    assert rank.scheduler.preemptions > 0
+    assert rank.finished == keys
+
+
+@pytest.mark.parametrize("budget", [50, 2048])
+def test_a_common_prefix_is_computed_once_for_requests_that_arrive_together(budget):
+    rank, prefix = Rank(full(100), max_num_batched_tokens=budget), list(range(10 * BLOCK))
+    keys = [rank.add([*prefix, index], 1)[0] for index in range(5)] + rank.add([*prefix, 9], 1, n=4)
+    rank.finish()
+    assert rank.worker.computed == len(prefix) + 9
+    assert [rank.cached[key] for key in keys] == [0] + [len(prefix)] * 8
+
+
+def test_generated_blocks_are_cached_but_not_across_salts():
+    rank, prompt = Rank(full(100)), list(range(20))
+    (first,) = rank.add(prompt, 50)
+    rank.finish()
+    (same,), (other,) = (rank.add(prompt + rank.outputs[first], 1, salt=salt) for salt in (b"", b"x"))
+    rank.finish()
+    assert (rank.cached[same], rank.cached[other]) == (64, 0)
+
+
+def test_a_window_gives_blocks_back_and_hits_only_when_it_is_whole():
+    rank, prompt = Rank([CacheGroup(0, 101), CacheGroup(32, 9)], max_num_batched_tokens=16), list(range(400))
+    rank.add(prompt, 1)
+    rank.finish()
+    assert rank.scheduler.preemptions == 0
+    for length, cached in ((400, 400), (100, 0)):  # the early windows have been evicted
+        (key,) = rank.add([*prompt[:length], 1], 1)
+        rank.finish()
+        assert rank.cached[key] == cached
+
+
+@pytest.mark.parametrize(("policy", "urgent_first"), [("priority", True), ("fcfs", False)])
+def test_priority_overtakes_a_running_sequence_only_under_its_policy(policy, urgent_first):
+    rank = Rank(full(100), max_num_seqs=1, scheduling_policy=policy)
+    slow = rank.add([1], 50, priority=5)
+    rank.plan()
+    urgent = rank.add([2], 5, priority=-1)
+    rank.finish()
+    assert rank.finished == (urgent + slow if urgent_first else slow + urgent)
+
+
+def test_a_long_prefill_does_not_stall_decoding():
+    rank = Rank(full(100), max_num_batched_tokens=32)
+    (decoding,), _ = rank.add([1], 30), rank.add(list(range(300)), 1)
+    rank.finish()
+    assert all((decoding, 1) in step for step in rank.worker.steps)
+
+
+def test_a_suspect_has_its_steps_to_itself_until_it_makes_progress():
+    rank = Rank(full(100), max_num_batched_tokens=32, depth=1)
+    rank.add([1], 30)
+    rank.plan()
+    first, second = rank.add(list(range(70)), 5, n=2, alone=True)
+    rank.finish()
+    assert rank.worker.steps[1:5] == [[(first, 31)], [(first, 31)], [(first, 8)], [(second, 6)]]
+    assert len(rank.worker.steps[5]) == 3
+
+
+def test_without_kv_a_request_is_never_split():
+    rank = Rank([], max_num_batched_tokens=100)
+    for _ in range(3):
+        rank.add(list(range(60)), 1)
+    rank.finish()
+    assert [[count for _, count in step] for step in rank.worker.steps] == [[60]] * 3

@@ -1,0 +1,92 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from greenroom.actors.board import Board
+from greenroom.actors.coordinator import RankView
+from greenroom.engine.hashing import landmark_at_or_before, landmark_key
+from greenroom.frontend.routing import Router
+from tools.live_server import LiveServer, wait_for
+
+HASHES = [random.Random(depth).randbytes(32) for depth in range(500)]
+
+
+def holding(blocks, **load):
+    depths = {landmark_at_or_before(depth) for depth in range(1, blocks + 1)}
+    return RankView(landmarks={landmark_key(HASHES[depth - 1]) for depth in depths}, **load)
+
+
+@pytest.mark.parametrize(
+    ("views", "in_flight", "expected"),
+    [
+        ([holding(0), holding(0)], [3, 2], 1),
+        ([holding(12), holding(15)], [2, 3], 1),
+        ([holding(12), holding(0)], [20, 2], 1),  # a short prefix does not justify a queue
+        ([holding(500), holding(0)], [20, 2], 0),
+        ([holding(0, cache_usage=0.99, waiting=1), holding(0)], [2, 3], 1),
+    ],
+)
+def test_cached_prefix_is_weighed_against_load(views, in_flight, expected):
+    board = Board.create(2)
+    board.in_flight[0, :2] = in_flight
+    assert [Router(board, row, 16).choose(dict(enumerate(views)), HASHES) for row in (0, 1)] == [expected] * 2
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with LiveServer(tiny_model, "-dp", "2", "-asc", "2") as server:
+        yield server
+
+
+def served(server):
+    return [server.metric("vllm:request_success_total", engine=rank) for rank in (0, 1)]
+
+
+def test_a_burst_right_after_the_start_is_spread_evenly(server):
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda i: server.complete(prompt=[i] * 40, max_tokens=200, ignore_eos=True), range(32)))
+    assert min(served(server)) >= 13
+
+
+@pytest.mark.parametrize("clients", [1, 8])
+def test_chats_keep_their_history_and_still_spread(server, clients):
+    def chat(number):
+        rng, history, reused = random.Random(number), list(system), []
+        for _ in range(4):
+            known, history = len(history), history + [rng.randrange(1000) for _ in range(40)]
+            reply = server.complete(prompt=history, max_tokens=40, ignore_eos=True, return_token_ids=True)
+            reused.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= known - 16)
+            history += reply["choices"][0]["token_ids"]
+        return reused[1:]
+
+    system, before = [clients] * 200, served(server)
+    with ThreadPoolExecutor(clients) as pool:
+        reused = [turn for turns in pool.map(chat, range(16)) for turn in turns]
+    assert sum(reused) >= 0.8 * len(reused)
+    assert max(now - then for now, then in zip(served(server), before, strict=True)) <= 0.65 * 64
+
+
+def test_a_new_coordinator_rebuilds_its_view_from_the_ranks(server):
+    prompts = [[7000 + rank] * 900 for rank in (0, 1)]
+    server.wait_until_back("coordinator", 0, server.signal("coordinator", 0, 9))
+    for rank, prompt in enumerate(prompts):
+        server.complete(rank, prompt=prompt)
+    server.wait_until_back("coordinator", 0, server.signal("coordinator", 0, 9))
+    for api in (0, 1):  # new ones know only what the new coordinator tells them
+        pid = server.signal("api", api, 9)
+        server.wait_until_back("api", api, pid)
+    wait_for(lambda: server.actors()["engine", 0]["report_age_seconds"] > 0.3)
+    for prompt in [*prompts, *prompts[::-1]]:
+        assert server.complete(prompt=prompt)["usage"]["prompt_tokens_details"]["cached_tokens"] == 896
+
+
+def test_the_header_pins_a_rank(server):
+    before = served(server)
+    for _ in range(3):
+        server.complete(1, prompt="Hi")
+    assert served(server) == [before[0], before[1] + 3]
+    statuses = [
+        server.call("/v1/completions", {"prompt": "Hi"}, {"X-data-parallel-rank": v})[0] for v in ("2", "-1", "x")
+    ]
+    assert statuses == [400, 400, 200]
