@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from greenroom.errors import ConfigError, RequestError, checked
 
 MAX_RANKS = 256
+LISTEN_BACKLOG = 4096
 SIZES = ("max_model_len", "kv_cache_memory_bytes", "max_num_batched_tokens")
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]

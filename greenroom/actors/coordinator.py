@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from greenroom.actors.base import Actor, Context
 from greenroom.messages import Message, RankReport, Reports, Roster, Subscribe
 
-RELAY_SECONDS = 0.01  # reports within this time travel together
+RELAY_SECONDS = 0.002  # reports within this time travel together
 
 
 @dataclass(slots=True)

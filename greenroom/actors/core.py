@@ -16,7 +16,8 @@ from greenroom.shm.segment import Descriptor
 
 PLANS_IN_FLIGHT = 2  # pipeline stages + 1
 LEAD_SECONDS = 0.03  # how long before a step's earliest end the next one is planned
-REPORT_SECONDS = 0.05
+REPORT_SECONDS = 0.005
+REPORTS_PER_SECOND = 2000  # from all ranks together
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Result).decode
@@ -114,9 +115,10 @@ class EngineCore(Actor):
         cells[metrics.CACHE_USAGE.cell] = scheduler.cache.usage
         cells[metrics.PREEMPTIONS.cell] += scheduler.preemptions
         scheduler.preemptions = 0
-        if not self._report_due:
+        # Routers need to hear of new prefixes before a chat's next turn. All else can wait for the tick.
+        if not self._report_due and self.roster.most_ranks > 1 and scheduler.cache.has_news:
             self._report_due = True
-            self.loop.call_later(REPORT_SECONDS, self._report)
+            self.loop.call_later(max(REPORT_SECONDS, self.roster.most_ranks / REPORTS_PER_SECOND), self._report)
 
     def _report(self, complete: bool = False) -> None:
         scheduler, self._report_due = self._scheduler, False

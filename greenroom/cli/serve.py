@@ -6,7 +6,7 @@ import sys
 
 from greenroom.actors.supervisor import Supervisor
 from greenroom.cli.pool import run_pool
-from greenroom.config import ServerConfig
+from greenroom.config import LISTEN_BACKLOG, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.logs import log
 from greenroom.shm.segment import Descriptor
@@ -30,7 +30,7 @@ def _listen(config: ServerConfig) -> socket.socket:
     """Before anything slow, so that a port in use is the first thing reported."""
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family, backlog=4096)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=LISTEN_BACKLOG)
     except (OSError, TypeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(

@@ -18,6 +18,10 @@ class KVCache:
     def usage(self) -> float:
         return max((1 - pool.free / pool.capacity for pool in self.pools), default=0.0)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self.pools and self.pools[0].landmark_changes)
+
     def take_changes(self) -> bytes:
         changes, self._changes = self._changes, array("i")
         return changes.tobytes()

@@ -17,7 +17,7 @@ class Detokenizer:
         self._held: list[int] = []
         # The prompt's end decides whether the first token starts with a space.
         context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in self._skipped]
-        self._stream = DecodeStream(ids=[] if self._decode(context).endswith(REPLACEMENT) else context)
+        self._stream = DecodeStream(ids=tokenizer.anchor if REPLACEMENT in self._decode(context) else context)
 
     def push(self, token: int) -> str:
         if token in self._skipped:

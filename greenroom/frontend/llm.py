@@ -90,6 +90,8 @@ class LLM:
             prompts, _each(params, prompts, "sampling_params"), _each(priority or 0, prompts, "priority"), strict=True
         )
         for prompt, own, urgency in each:  # all are checked before any starts
+            if not isinstance(own, SamplingParams | None):
+                raise RequestError(f"`sampling_params` takes SamplingParams, not {type(own).__name__}")
             options = checked({"priority": urgency, "cache_salt": prompt.cache_salt}, Options)
             content = (prompt.prompt or "") if prompt.prompt_token_ids is None else prompt.prompt_token_ids
             requests.append(maker.make([content], maker.params(msgspec.structs.asdict(own) if own else {}), options))

@@ -11,7 +11,7 @@ from greenroom.engine.hashing import landmark_at_or_before, landmark_key
 
 # Costs are in prompt tokens to compute. Within the tolerance the longest cached prefix wins outright.
 TOKENS_PER_SEQUENCE = 256
-LOAD_TOLERANCE, SHARE_TOLERANCE = 1.25, 1.2  # times the mean
+LOAD_TOLERANCE, SHARE_TOLERANCE = 1.25, 1.15  # times the mean
 CROWDED_CACHE = 0.9
 MEMORY_PER_RANK = 64  # requests, after which a rank's share of the work is mostly forgotten
 
@@ -27,11 +27,11 @@ class Router:
         in_flight, recent = (cells[:, ranks].sum(axis=0) for cells in (self._board.in_flight, self._board.recent))
         excess = np.maximum(0, in_flight - LOAD_TOLERANCE * in_flight.mean() - 1)
         # Without this, chats that come one at a time would all follow their system prompt to one rank.
-        excess += np.maximum(0, recent - SHARE_TOLERANCE * recent.mean())
+        excess += np.maximum(0, recent - SHARE_TOLERANCE * recent.mean() - 1)
         pressure = np.array([view.cache_usage > CROWDED_CACHE and 1 + view.waiting for view in views.values()])
         cached = np.array([_cached_blocks(view.landmarks, hashes) for view in views.values()]) * self._block_size
         cost = TOKENS_PER_SEQUENCE * (np.floor(excess) + pressure) - cached
-        rank = ranks[np.lexsort((recent, in_flight, cost))[0]]
+        rank = ranks[np.lexsort((in_flight + recent / 2, cost))[0]]
         self._board.recent[self._row] *= 1 - self._board.front_ends / (
             MEMORY_PER_RANK * max(len(ranks), self._board.front_ends)
         )

@@ -48,7 +48,7 @@ class Tokenizer:
         self.special_ids = {key for key, token in self.backend.get_added_tokens_decoder().items() if token.special}
         if chat_template:
             self.pretrained.chat_template = _read_template(chat_template)
-        self._anchor = self.encode("a", add_special_tokens=False)[-1:]
+        self.anchor = self.encode("a", add_special_tokens=False)[-1:]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets go of the GIL.
@@ -83,7 +83,7 @@ class Tokenizer:
         """A token's own bytes, which need not be whole characters."""
         # After an anchor, because some decoders drop the space that the first token starts with.
         anchor, both = (
-            self.backend.decode(ids, skip_special_tokens=False) for ids in (self._anchor, [*self._anchor, token])
+            self.backend.decode(ids, skip_special_tokens=False) for ids in (self.anchor, [*self.anchor, token])
         )
         text, piece = both.removeprefix(anchor), self.backend.id_to_token(token) or ""
         if REPLACEMENT in text and REPLACEMENT not in piece:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
-from greenroom.config import ServerConfig
+from greenroom.config import LISTEN_BACKLOG, ServerConfig
 from greenroom.errors import GreenroomError, RequestError, UnavailableError
 from greenroom.frontend.frontend import Frontend
 from greenroom.http import operations
@@ -27,7 +27,6 @@ from greenroom.http.replies import error_response
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 from greenroom.shm.segment import Descriptor
 
-BACKLOG = 4096
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
 
 
@@ -49,7 +48,8 @@ class ApiServer(Frontend):
         self._uvicorn = SignalFreeServer(
             uvicorn.Config(
                 self._make_app(), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
-                proxy_headers=False, server_header=False, backlog=BACKLOG, timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+                proxy_headers=False, server_header=False, backlog=LISTEN_BACKLOG,
+                timeout_keep_alive=IDLE_CONNECTION_SECONDS,
             )
         )  # fmt: skip
 

@@ -16,6 +16,10 @@ from greenroom.shm.segment import Descriptor
 from greenroom.shm.tensors import share_tensors
 
 ARCHITECTURES: dict[str, type[Llama]] = {"llama": Llama, "mistral": Mistral, "ministral": Mistral}
+SIZES = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "max_position_embeddings",
+)  # fmt: skip
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -29,6 +33,9 @@ def read_config(folder: Path) -> PreTrainedConfig:
             raise ValueError(f"the model type {kind} ({classes[0]}) is not supported; these decoders are: {supported}")
         if quantization := settings.get("quantization_config"):
             raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
+        for name in SIZES:
+            if isinstance(settings.get(name), int) and settings[name] < 1:
+                raise ValueError(f"{name} must be positive, not {settings[name]}")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers has no one type for a bad file
         raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error

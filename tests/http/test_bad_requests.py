@@ -16,7 +16,8 @@ ROUTES = {
 }
 FIELDS = [
     *SamplingParams.__struct_fields__, *UNSUPPORTED, "model", "stream", "stream_options", "priority", "cache_salt",
-    "top_logprobs", "max_completion_tokens", "add_special_tokens", "return_token_ids", "request_id", "data_parallel_rank",
+    "top_logprobs", "max_completion_tokens", "add_special_tokens", "return_token_ids", "request_id",
+    "data_parallel_rank",
 ]  # fmt: skip
 
 
@@ -108,13 +109,14 @@ def test_null_means_the_default(server, route):
 
 
 def test_no_generated_body_causes_a_server_error_or_harms_a_canary(server):
-    values = [0, 1, 2, -1, 0.5, 1e-320, 1e308, -1e308, 2**31, 2**63 - 1, 2**64, True, False, "", "a", "\0", [], [0], [[0]],
-              ["a"], {}, {"0": -1e308}, {"a": 1}, [{"role": "assistant", "tool_calls": [{}]}]]  # fmt: skip
+    values = [0, 1, 2, -1, 0.5, 1e-320, 1e308, -1e308, 2**31, 2**63 - 1, 2**64, True, False, "", "a", "\0", [], [0],
+              [[0]], ["a"], {}, {"0": -1e308}, {"a": 1}, [{"role": "assistant", "tool_calls": [{}]}]]  # fmt: skip
     rng, canary, accepted = random.Random(0), {"prompt": "Hi", "seed": 1, "logprobs": 1}, 0
     expected = server.complete(**canary)["choices"]
     for _ in range(1500):
         route = rng.choice(list(ROUTES))
-        fields = {name: rng.choice(values) for name in rng.sample([*FIELDS[:18] * 3, *FIELDS, *ROUTES[route]], 2)}
+        names = rng.sample([*FIELDS[:18] * 3, *FIELDS, *ROUTES[route]], rng.choice([1, 1, 2]))
+        fields = {name: rng.choice(values) for name in names}
         with server.open(route, ROUTES[route] | {"max_tokens": 3} | fields) as reply:
             body = reply.read()
         assert reply.status in (200, 400, 404), (fields, body)

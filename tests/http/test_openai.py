@@ -87,7 +87,8 @@ def test_the_narrowest_sampling_is_greedy(complete, narrow):
 
 @pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty"])
 def test_output_penalties_change_repeats_only(complete, penalty):
-    plain, penalized = complete(**WEEK).token_ids, complete(**WEEK, **{penalty: -2}).token_ids
+    story = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 48}
+    plain, penalized = complete(**story).token_ids, complete(**story, **{penalty: -2}).token_ids
     assert plain[:2] == penalized[:2]
     assert len(set(penalized)) < len(set(plain))
 

@@ -22,15 +22,21 @@ from tests.models_for_tests import SMOL, write_tiny_model
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
     "plain": {},
-    "tied, sharded, biases": {"tie_word_embeddings": True, "shard_size": "20KB", "attention_bias": True, "mlp_bias": True},
+    "tied, sharded": {"tie_word_embeddings": True, "shard_size": "20KB"},
+    "biases": {"attention_bias": True, "mlp_bias": True},
     "own head size, gelu": {"head_dim": 24, "hidden_act": "gelu_pytorch_tanh"},
-    "llama3 rope": {"rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "llama3 rope": {
+        "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    },
     "yarn rope": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
     "window": {"model_type": "mistral", "sliding_window": 20},
     "mixed windows": {
-        "model_type": "ministral", "sliding_window": 20, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"],
+        "model_type": "ministral",
+        "sliding_window": 20,
+        "head_dim": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
     },
-}  # fmt: skip
+}
 
 
 def generate(model, prompts, max_tokens, count, **settings):

@@ -33,11 +33,18 @@ class CpuKernels(Kernels):
     """Activations are float32. One thread at a time may call an instance, and indices are not checked for range."""
 
     def __init__(self, threads: int) -> None:
+        self._start_pool(threads)
+        self._operands = torch.empty(0, dtype=float32)
+
+    def set_threads(self, threads: int) -> None:
+        if threads != self._pool.threads:
+            self._start_pool(threads)
+
+    def _start_pool(self, threads: int) -> None:
         if threads < 1:
             raise ValueError(f"At least one thread is needed, not {threads}.")
         self._pool = Pool(threads)
         self._pool.reserve(matmul.SCRATCH)
-        self._operands = torch.empty(0, dtype=float32)
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return matmul.pack(weight, gated)
