@@ -48,6 +48,7 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     ] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
     kernels: Annotated[Literal["cpu", "reference"], about("reference is plain torch: slow, for comparison")] = "cpu"
+    enforce_eager: Annotated[bool, about("Launch kernels one by one, and never replay a step as a graph")] = False
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
         about(

@@ -217,4 +217,4 @@ class Plan(Record):
 class Result(Record):
     tokens: list[list[int]]  # for each entry that may yield
     logprobs: dict[int, list[Logprobs]]  # by index into `tokens`
-    seconds: float
+    seconds: float = 0.0

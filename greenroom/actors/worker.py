@@ -1,20 +1,23 @@
 """A worker: one device's weights, KV cache and sampler, and a plain loop that runs plans on them."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
-import numpy as np
 import torch
 
 from greenroom.actors.base import TICK_SECONDS, Actor, Context
-from greenroom.actors.blame import StepRecord
+from greenroom.actors.blame import MOST_QUEUED, StepRecord
 from greenroom.actors.placement import pin_cpus, pin_memory
 from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
+from greenroom.kernels.interface import Kernels
 from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan
 from greenroom.models.loading import load_model
 from greenroom.runner.runner import Runner
+from greenroom.runner.sampler import Sampled
 from greenroom.shm.ring import Link, RingReader, RingWriter
 from greenroom.shm.segment import Descriptor
 
@@ -36,9 +39,7 @@ class Worker(Actor):
         self._model, self._weights, self._placement = model, weights, placement
         self._plans, self._results = RingReader(plans), RingWriter(results)
         self._record = StepRecord(record)
-        self._ids = np.zeros(self.config.max_num_seqs, np.int64)  # by slot
-        self._alone = np.zeros(self.config.max_num_seqs, bool)
-        self._steps = self._steps_at_tick = 0  # starts plus ends, so odd during a step
+        self._finished = self._finished_at_tick = 0
         self._step_seconds = 0.0
         self._warm = asyncio.Event()
         self._pin(pin_cpus, pin_memory)
@@ -55,8 +56,8 @@ class Worker(Actor):
             self._pin(pin_cpus)
 
     def tick(self) -> None:
-        working = self._steps == self._steps_at_tick and self._steps % 2
-        self._steps_at_tick, self._step_seconds = self._steps, self._step_seconds + TICK_SECONDS if working else 0.0
+        stuck = self._record.running and self._finished == self._finished_at_tick
+        self._finished_at_tick, self._step_seconds = self._finished, self._step_seconds + TICK_SECONDS if stuck else 0.0
         if self._step_seconds > self.config.step_timeout:
             raise GreenroomError(f"hung: a step took over {self.config.step_timeout:g} s (--step-timeout)")
 
@@ -69,22 +70,25 @@ class Worker(Actor):
             )
             runner.warm_up()
             self.loop.call_soon_threadsafe(self._warm.set)
-            decode, encode = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Encoder().encode
-            while True:
-                plan = decode(self._plans.receive())
-                kernels.set_threads(self._placement.threads)
-                self._note(plan)
-                self._steps += 1
-                result = runner.sample(runner.forward(plan))
-                self._steps += 1
-                self._record.clear()
-                self._results.send(encode(result))
+            self._run_steps(runner, kernels)
 
-    def _note(self, plan: Plan) -> None:
-        for admission in plan.admissions:
-            self._ids[admission.slot], self._alone[admission.slot] = admission.id, admission.alone
-        slots = np.frombuffer(plan.entries, np.int32)[::3]
-        self._record.write(self._ids[slots], len(slots) == 1 and self._alone[slots[0]])
+    def _run_steps(self, runner: Runner, kernels: Kernels) -> None:
+        """While a GPU is busy this spins between its results and the ring; it blocks only when nothing runs."""
+        decode, encode = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Encoder().encode
+        queued, started = deque[Sampled](), 0.0
+        while True:
+            if queued and queued[0].done:
+                result, now = queued.popleft().result(), time.perf_counter()
+                result.seconds, started = now - started, now
+                self._record.finish()
+                self._finished += 1
+                self._results.send(encode(result))
+            elif len(queued) < MOST_QUEUED and (data := self._plans.poll() if queued else self._plans.receive()):
+                started = started if queued else time.perf_counter()
+                plan = decode(data)
+                kernels.set_threads(self._placement.threads)
+                self._record.begin(plan)
+                queued.append(runner.sample(runner.forward(plan)))
 
     def _pin(self, *pins: Callable[[Placement], None]) -> None:
         for pin in pins if self.config.numa_bind else ():

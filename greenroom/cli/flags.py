@@ -15,7 +15,6 @@ ALWAYS_ON = (
     "--disable-uvicorn-access-log",
     "--enable-prompt-tokens-details",
     "--enable-request-id-headers",
-    "--enforce-eager",
 )
 
 

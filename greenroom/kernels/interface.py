@@ -6,23 +6,61 @@ step to step is in tensors, and no kernel needs their values on the host, so a s
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu_pytorch_tanh"]
+# clamped_silu is gpt-oss's, and always gated; see `reference.activate`.
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_silu"]
 
 
 @dataclass(slots=True)
 class Matrix:
-    """A weight of `outputs` x `inputs` in the layout that `Kernels.pack` gave it. It may be read-only memory."""
+    """A weight of `outputs` x `inputs`, or one for each expert, as `Kernels.pack` gave it. It may be read-only."""
 
     packed: Tensor
     outputs: int
     inputs: int
-    bias: Tensor | None = None  # float32 [outputs]
+    bias: Tensor | None = None  # float32 [outputs], or [experts, outputs]
+    activation: Activation | None = None
+    gated: bool = False  # the result is half as wide: activation(first half) * second half
+    float32: bool = False  # the result must be float32, as logits are
+
+    @property
+    def width(self) -> int:
+        return self.outputs // 2 if self.gated else self.outputs
+
+
+@dataclass(slots=True)
+class Norm:
+    weight: Tensor  # float32, as is the bias
+    epsilon: float
+    bias: Tensor | None = None
+    centered: bool = False  # a layer norm, rather than an RMS norm
+
+
+@dataclass(slots=True)
+class Heads:
+    """One layer's attention."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0  # a token sees this many positions, its own included; 0 is all
+    chunked: bool = False  # the window starts at a multiple of its size, rather than sliding
+    causal: bool = True  # if not, a token sees its whole sequence, which is all in this step, and there is no window
+    latent: bool = False  # the values are the keys, and are not part of `qkv`
+    softcap: float = 0.0  # scaled scores become softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # float32 [heads]: one more scaled score, whose value is zero
+    norms: Tensor | None = None  # float32 [2, head size]: weights of an RMS norm on each query, and each key
+    epsilon: float = 0.0
+    # float32 [positions, n]: cosines, then sines. After the norm, element i < n / 2 turns with i + n / 2.
+    rotations: Tensor | None = None
+    cache: Tensor = field(init=False)
 
 
 @dataclass(slots=True)
@@ -35,12 +73,18 @@ class Batch:
     block_table: Tensor  # [slots, blocks]. Entries behind a sliding window or past the last token are arbitrary.
 
 
+class Groups(NamedTuple):
+    """A step's (token, choice of expert) pairs, by expert. Pairs whose expert is not here come last."""
+
+    order: Tensor  # [pairs]: the pairs' numbers, in any order within an expert
+    starts: Tensor  # [experts + 2]: where each expert's pairs start in `order`, then the rest, then the pair count
+
+
 @dataclass(slots=True)
 class Sequences:
     """What sampling knows of each sequence, by slot."""
 
     tokens: Tensor  # [slots, max length]: the prompt, then the output
-    length: Tensor  # tokens known, which is also the position of the one being sampled
     prompt_length: Tensor
     seed: Tensor  # int64
     top_k: Tensor  # 0 is off
@@ -50,6 +94,13 @@ class Sequences:
     repetition_penalty: Tensor
     frequency_penalty: Tensor
     presence_penalty: Tensor
+
+
+class Draws(NamedTuple):
+    """What each row of logits is for. Several rows may belong to one slot."""
+
+    slots: Tensor
+    lengths: Tensor  # tokens before the one that is drawn
 
 
 class Scores(NamedTuple):
@@ -65,48 +116,70 @@ class Kernels(ABC):
     def set_threads(self, threads: int) -> None:  # noqa: B027 (optional)
         """Use this many host threads from now on, if the back end has any."""
 
+    def graph_size(self, tokens: int) -> int:
+        """The size that a decoding step is padded to, so that few graphs serve all steps."""
+        return tokens
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A quicker way to call `step`, whose result holds until the next graph runs. `step` may be run meanwhile."""
+        return step
+
     @abstractmethod
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
-        """Lay out an [outputs, inputs] weight, keeping its precision. If `gated`, the gate's half comes first."""
+        """Lay out an [outputs, inputs] or [experts, outputs, inputs] weight on the device, keeping its precision."""
 
     @abstractmethod
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The given rows of a weight, as a residual stream."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x @ weight.T + bias."""
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias + addend, and then the activation."""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
-        """activation(gate) * up, where gate and up are the halves of `linear`. The weight was packed as `gated`."""
+    def group(self, choices: Tensor, experts: int) -> Groups:
+        """Sort [tokens, choices per token] by expert. A choice may be negative or too high."""
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum's RMS norm times the float32 `weight`."""
+    def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
+        """A row for each pair: `linear` by its expert, or zeros. `x` has a row for each token, or for each pair.
 
-    @abstractmethod
-    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        """One layer's keys and values. Blocks are the first dimension; the layout within one is the back end's."""
-
-    @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch, heads: int) -> Tensor:
-        """Rotate queries and keys, write keys and values to the cache, and return the queries.
-
-        A row of `qkv` is `heads` query heads, then the key heads, then the value heads. A row of the float32
-        `rotations` is a position's cosines, then its sines; element i of a head pairs with i + head size / 2.
+        The weights of an expert that no pair chose are not read.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: int, scale: float, window: int) -> Tensor:
-        """Causal attention over the cache. A token sees the last `window` positions, its own included; 0 is all."""
+    def mix(self, pairs: Tensor, weights: Tensor) -> Tensor:
+        """For each token, the sum of its rows of `pairs` times the float32 [tokens, choices per token] `weights`."""
 
     @abstractmethod
-    def penalize(self, logits: Tensor, slots: Tensor, sequences: Sequences) -> None:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum's norm."""
+
+    @abstractmethod
+    def new_cache(self, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> Tensor:
+        """One layer's keys and values. Blocks are the first dimension; the layout within one is the back end's."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        """Norm and rotate queries and keys, write keys and values to the cache, and return the queries.
+
+        A row of `qkv` is the query heads, then the key heads, then the value heads.
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        """Attention over the cache. What a token may not see can hold anything, NaN included."""
+
+    @abstractmethod
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In row `rows[r]`, set logit t to minus infinity unless bit t % 32 of `masks[r, t // 32]` is set."""
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, draws: Draws, sequences: Sequences) -> None:
         """Apply, in place, the repetition penalty (prompt and output), then frequency and presence (output only)."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, slots: Tensor, sequences: Sequences) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, sequences: Sequences) -> Tensor:
         """Draw a token from each row of float32 `logits`, which may be overwritten.
 
         Temperature, min_p, top_k and top_p apply in that order, and tokens that tie at a cut all stay. The draw is

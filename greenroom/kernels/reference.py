@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from greenroom.kernels.interface import Activation, Batch, Kernels, Matrix, Scores, Sequences
+from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
 
 WORD = 0xFFFFFFFF
 
@@ -27,68 +27,111 @@ def gumbel_noise(seed: Tensor, position: Tensor, ids: Tensor) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
+def activate(x: Tensor, matrix: Matrix) -> Tensor:
+    x, up = x.chunk(2, dim=-1) if matrix.gated else (x, x.new_ones(1))
+    match matrix.activation:
+        case "silu":
+            x = functional.silu(x)
+        case "gelu" | "gelu_tanh":
+            x = functional.gelu(x, approximate="tanh" if matrix.activation == "gelu_tanh" else "none")
+        case "clamped_silu":
+            x, up = functional.silu(1.702 * x.clamp(max=7)) / 1.702, up.clamp(-7, 7) + 1
+    return x * up
+
+
 class ReferenceKernels(Kernels):
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = torch.device(device)
+
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
-        return weight
+        return weight.to(self.device)
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         return matrix.packed[ids].float()
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, matrix.packed.float(), matrix.bias)
+    def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
+        product = functional.linear(x, matrix.packed.float(), matrix.bias)
+        return activate(product if addend is None else product + addend, matrix)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return up * (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh"))
+    def group(self, choices: Tensor, experts: int) -> Groups:
+        keys, order = torch.where((choices >= 0) & (choices < experts), choices, experts).flatten().sort()
+        return Groups(order.int(), torch.searchsorted(keys, torch.arange(experts + 2, device=self.device)).int())
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
+        out = x.new_zeros(len(groups.order), matrix.width)
+        for expert, (start, end) in enumerate(pairwise(groups.starts[:-1].tolist())):
+            pairs, bias = groups.order[start:end], None if matrix.bias is None else matrix.bias[expert]
+            product = functional.linear(x[pairs // (len(out) // len(x))], matrix.packed[expert].float(), bias)
+            out[pairs] = activate(product, matrix)
+        return out
+
+    def mix(self, pairs: Tensor, weights: Tensor) -> Tensor:
+        return (pairs.unflatten(0, weights.shape) * weights[..., None]).sum(1)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        return functional.rms_norm(residual, weight.shape, weight, epsilon)
+        centered = residual - residual.mean(-1, keepdim=True) if norm.centered else residual
+        scaled = functional.rms_norm(centered, norm.weight.shape, norm.weight, norm.epsilon)
+        return scaled if norm.bias is None else scaled + norm.bias
 
-    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(blocks, block_size, 2, kv_heads, head_size, dtype=dtype, device=self.device)
+    def new_cache(self, blocks: int, block_size: int, heads: Heads, dtype: torch.dtype) -> Tensor:
+        shape = blocks, block_size, 1 if heads.latent else 2, heads.kv_heads, heads.head_size
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def rotate_and_store(self, qkv: Tensor, rotations: Tensor, cache: Tensor, batch: Batch, heads: int) -> Tensor:
-        _, block_size, _, kv_heads, head_size = cache.shape
-        queries, keys, values = qkv.unflatten(1, (-1, head_size)).split([heads, kv_heads, kv_heads], dim=1)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+    def rotate_and_store(self, qkv: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        def prepare(x: Tensor, kind: int) -> Tensor:
+            if heads.norms is not None:
+                x = functional.rms_norm(x, [heads.head_size], heads.norms[kind], heads.epsilon)
+            if heads.rotations is None:
+                return x
+            cos, sin = heads.rotations[batch.positions, None].chunk(2, dim=-1)
+            low, high, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        cache, each = heads.cache, qkv.unflatten(1, (-1, heads.head_size))
+        queries, keys, values = each.tensor_split([heads.heads, heads.heads + heads.kv_heads], dim=1)
+        stored = torch.cat([prepare(keys, 1), values], dim=1).unflatten(1, (-1, heads.kv_heads))
+        blocks, most = batch.block_table[batch.slots, batch.positions // cache.shape[1]], torch.finfo(cache.dtype).max
+        cache[blocks, batch.positions % cache.shape[1]] = stored.clamp(-most, most).to(cache.dtype)
+        return prepare(queries, 0).flatten(1).contiguous()
 
-        blocks = batch.block_table[batch.slots, batch.positions // block_size]
-        cache[blocks, batch.positions % block_size] = torch.stack([rotate(keys), values], dim=1).to(cache.dtype)
-        return rotate(queries).flatten(1)
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: int, scale: float, window: int) -> Tensor:
-        block_size, outputs = cache.shape[1], []
+    def attend(self, queries: Tensor, heads: Heads, batch: Batch) -> Tensor:
+        block_size, window, outputs = heads.cache.shape[1], heads.window, []
         for start, end in pairwise(batch.starts.tolist()):
             positions = batch.positions[start:end, None]
-            first = max(0, int(positions[0]) - window + 1) if window else 0
-            context = torch.arange(first, int(positions[-1]) + 1, device=self.device)
-            blocks = batch.block_table[batch.slots[start], context // block_size]
-            keys, values = cache[blocks, context % block_size].float().permute(1, 2, 0, 3)
-            visible = context <= positions
-            if window:
-                visible &= context > positions - window
-            own = queries[start:end].unflatten(1, (heads, -1)).transpose(0, 1)
-            mixed = functional.scaled_dot_product_attention(own, keys, values, visible, scale=scale, enable_gqa=True)
-            outputs.append(mixed.transpose(0, 1).flatten(1))
+            first = positions // window * window if heads.chunked else (positions - window + 1).clamp(min=0)
+            first = first if window else 0 * first
+            context = torch.arange(int(first[0]), int(positions[-1]) + 1, device=self.device)
+            stored = heads.cache[batch.block_table[batch.slots[start], context // block_size], context % block_size]
+            stored = stored.float().repeat_interleave(heads.heads // heads.kv_heads, dim=2)
+            own = queries[start:end].unflatten(1, (heads.heads, -1))
+            scores = torch.einsum("thd,chd->htc", own, stored[:, 0]) * heads.scale
+            if heads.softcap:
+                scores = heads.softcap * torch.tanh(scores / heads.softcap)
+            if heads.causal:
+                scores = scores.masked_fill((context < first) | (context > positions), -torch.inf)
+            if heads.sinks is not None:
+                scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(own), 1)], dim=-1)
+            shares = scores.softmax(-1)[..., : len(context)]
+            outputs.append(torch.einsum("htc,chd->thd", shares, stored[:, -1]).flatten(1))
         return torch.cat(outputs)
 
-    def penalize(self, logits: Tensor, slots: Tensor, sequences: Sequences) -> None:
-        for row, slot in zip(logits, slots.tolist(), strict=True):
-            tokens = sequences.tokens[slot, : sequences.length[slot]]
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        ids = torch.arange(logits.shape[1], device=self.device)
+        logits[rows] = logits[rows].masked_fill(masks[:, ids // 32] >> ids % 32 & 1 == 0, -torch.inf)
+
+    def penalize(self, logits: Tensor, draws: Draws, sequences: Sequences) -> None:
+        for row, slot, length in zip(logits, *draws, strict=True):
+            tokens = sequences.tokens[slot, :length]
             seen, penalty = tokens.unique(), sequences.repetition_penalty[slot]
             row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
             counts = tokens[sequences.prompt_length[slot] :].bincount(minlength=len(row))
             row -= sequences.frequency_penalty[slot] * counts + sequences.presence_penalty[slot] * (counts > 0)
 
-    def sample(self, logits: Tensor, slots: Tensor, sequences: Sequences) -> Tensor:
+    def sample(self, logits: Tensor, draws: Draws, sequences: Sequences) -> Tensor:
         ids, drawn = torch.arange(logits.shape[1], device=self.device), []
-        for row, slot in zip(logits.double(), slots.tolist(), strict=True):
+        for row, slot, length in zip(logits.double(), *draws, strict=True):
             if sequences.temperature[slot] > 0:
                 row = (row - row.max()) / sequences.temperature[slot]
                 row[row.exp() < sequences.min_p[slot]] = -torch.inf
@@ -99,7 +142,7 @@ class ReferenceKernels(Kernels):
                     shares = ranked.softmax(0)
                     ranked[shares.cumsum(0) - shares >= sequences.top_p[slot]] = -torch.inf
                 row[row < ranked.nan_to_num(neginf=0).min()] = -torch.inf
-                row += gumbel_noise(sequences.seed[slot], sequences.length[slot].long(), ids)
+                row += gumbel_noise(sequences.seed[slot], length.long(), ids)
             drawn.append(row.argmax())
         return torch.stack(drawn).int()
 

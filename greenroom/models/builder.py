@@ -1,12 +1,12 @@
 """Layers declare here what they need, so that a model can be checked and sized before anything is loaded."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from greenroom.kernels.interface import Kernels, Matrix
+from greenroom.kernels.interface import Activation, Heads, Kernels, Matrix, Norm
 from greenroom.models.checkpoint import Shape, Source
 
 
@@ -18,35 +18,24 @@ class Weight:
     pack: Callable[[Tensor], Tensor] = Tensor.contiguous
 
 
-@dataclass(slots=True)
-class Vector:
-    values: Tensor = field(init=False)
-
-
-@dataclass(slots=True)
-class LayerCache:
-    group: int
-    kv_heads: int
-    head_size: int
-    tensor: Tensor = field(init=False)
-
-
 class Builder:
     def __init__(self, kernels: Kernels, dtype: torch.dtype, max_len: int) -> None:
         self.kernels, self.dtype, self.max_len = kernels, dtype, max_len
         self.windows: list[int] = []  # by cache group
         self._weights: dict[str, Weight] = {}
-        self._caches: list[LayerCache] = []
+        self._caches: list[Heads] = []
 
-    def matrix(self, outputs: dict[str, int], inputs: int, bias: bool = False, gated: bool = False) -> Matrix:
+    def matrix(
+        self, outputs: dict[str, int], inputs: int, bias: bool = False, activation: Activation | None = None
+    ) -> Matrix:
         """One matrix made of the named modules' weights."""
-        matrix = Matrix(torch.empty(0), sum(outputs.values()), inputs)
+        matrix = Matrix(torch.empty(0), sum(outputs.values()), inputs, None, activation, bool(activation))
         self._declare(
             Weight(
                 {f"{name}.weight": (size, inputs) for name, size in outputs.items()},
                 self.dtype,
                 lambda tensor: setattr(matrix, "packed", tensor),
-                lambda tensor: self.kernels.pack(tensor, gated),
+                lambda tensor: self.kernels.pack(tensor, matrix.gated),
             )
         )
         if bias:
@@ -54,16 +43,19 @@ class Builder:
             self._declare(Weight(parts, torch.float32, lambda tensor: setattr(matrix, "bias", tensor)))
         return matrix
 
-    def vector(self, name: str, size: int) -> Vector:
-        vector = Vector()
-        self._declare(Weight({name: (size,)}, torch.float32, lambda tensor: setattr(vector, "values", tensor)))
-        return vector
+    def norm(self, name: str, size: int, epsilon: float) -> Norm:
+        norm = Norm(torch.empty(0), epsilon)
+        self._declare(
+            Weight({f"{name}.weight": (size,)}, torch.float32, lambda tensor: setattr(norm, "weight", tensor))
+        )
+        return norm
 
-    def cache(self, kv_heads: int, head_size: int, window: int) -> LayerCache:
-        if window not in self.windows:
-            self.windows.append(window)
-        self._caches.append(LayerCache(self.windows.index(window), kv_heads, head_size))
-        return self._caches[-1]
+    def cache(self, heads: Heads) -> int:
+        """Returns the layer's cache group."""
+        if heads.window not in self.windows:
+            self.windows.append(heads.window)
+        self._caches.append(heads)
+        return self.windows.index(heads.window)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -76,8 +68,8 @@ class Builder:
     def block_bytes(self, block_size: int) -> list[int]:
         """The size of one block in each cache group."""
         sizes = [0] * len(self.windows)
-        for cache in self._caches:
-            sizes[cache.group] += self._new_cache(cache, 1, block_size).nbytes
+        for heads in self._caches:
+            sizes[self.windows.index(heads.window)] += self.kernels.new_cache(1, block_size, heads, self.dtype).nbytes
         return sizes
 
     def pack_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
@@ -87,14 +79,13 @@ class Builder:
 
     def assign_weights(self, packed: Mapping[str, Tensor]) -> None:
         for key, weight in self._weights.items():
-            weight.assign(packed[key])
+            weight.assign(packed[key].to(self.kernels.device))
 
     def allocate_caches(self, blocks: list[int], block_size: int) -> None:
-        for cache in self._caches:
-            cache.tensor = self._new_cache(cache, blocks[cache.group], block_size)
-
-    def _new_cache(self, cache: LayerCache, blocks: int, block_size: int) -> Tensor:
-        return self.kernels.new_cache(blocks, block_size, cache.kv_heads, cache.head_size, self.dtype)
+        for heads in self._caches:
+            heads.cache = self.kernels.new_cache(
+                blocks[self.windows.index(heads.window)], block_size, heads, self.dtype
+            )
 
     def _declare(self, weight: Weight) -> None:
         self._weights[next(iter(weight.parts))] = weight

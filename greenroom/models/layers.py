@@ -1,18 +1,17 @@
 """The blocks that architectures are made of."""
 
-from typing import get_args
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from greenroom.errors import ConfigError
-from greenroom.kernels.interface import Activation, Batch
+from greenroom.kernels.interface import Activation, Batch, Heads
 from greenroom.models.builder import Builder
 
 # The others change their frequencies with the sequence's length, which cached keys cannot follow.
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 def head_size_of(config: PreTrainedConfig) -> int:
@@ -38,12 +37,11 @@ def rotations_of(build: Builder, config: PreTrainedConfig) -> Tensor:
 
 class Norm:
     def __init__(self, build: Builder, config: PreTrainedConfig, name: str) -> None:
-        self._kernels, self._epsilon = build.kernels, config.rms_norm_eps
-        self._weight = build.vector(f"{name}.weight", config.hidden_size)
+        self._kernels, self._norm = build.kernels, build.norm(name, config.hidden_size, config.rms_norm_eps)
 
     def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
         """Add `update` to the residual stream, and return the stream's norm."""
-        return self._kernels.add_norm(residual, update, self._weight.values, self._epsilon)
+        return self._kernels.add_norm(residual, update, self._norm)
 
 
 class Attention:
@@ -56,24 +54,25 @@ class Attention:
         outputs = {f"{name}.{projection}": count * head_size for projection, count in projections.items()}
         self._qkv = build.matrix(outputs, config.hidden_size, bias)
         self._out = build.matrix({f"{name}.o_proj": config.hidden_size}, heads * head_size, bias)
-        self._cache = build.cache(kv_heads, head_size, window)
-        self._kernels, self._rotations = build.kernels, rotations
-        self._heads, self._scale, self._window = heads, head_size**-0.5, window
+        self._heads = Heads(heads, kv_heads, head_size, head_size**-0.5, window, rotations=rotations)
+        self._kernels, self._group = build.kernels, build.cache(self._heads)
 
     def __call__(self, x: Tensor, batches: list[Batch]) -> Tensor:
-        kernels, cache, batch = self._kernels, self._cache.tensor, batches[self._cache.group]
-        queries = kernels.rotate_and_store(kernels.linear(x, self._qkv), self._rotations, cache, batch, self._heads)
-        return kernels.linear(kernels.attend(queries, cache, batch, self._heads, self._scale, self._window), self._out)
+        kernels, batch = self._kernels, batches[self._group]
+        queries = kernels.rotate_and_store(kernels.linear(x, self._qkv), self._heads, batch)
+        return kernels.linear(kernels.attend(queries, self._heads, batch), self._out)
 
 
 class GatedMlp:
     def __init__(self, build: Builder, config: PreTrainedConfig, name: str) -> None:
-        if config.hidden_act not in get_args(Activation):
+        if config.hidden_act not in ACTIVATIONS:
             raise ConfigError(f"hidden_act {config.hidden_act} in config.json is not supported")
         hidden, inner, bias = config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
-        self._gate_up = build.matrix({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias, gated=True)
+        self._gate_up = build.matrix(
+            {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias, ACTIVATIONS[config.hidden_act]
+        )
         self._down = build.matrix({f"{name}.down_proj": hidden}, inner, bias)
-        self._kernels, self._activation = build.kernels, config.hidden_act
+        self._kernels = build.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._kernels.gated_linear(x, self._gate_up, self._activation), self._down)
+        return self._kernels.linear(self._kernels.linear(x, self._gate_up), self._down)

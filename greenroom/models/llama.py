@@ -28,6 +28,7 @@ class Llama:
         self._norm = Norm(build, config, "model.norm")
         tied = config.tie_word_embeddings
         self._head = self._embedding if tied else build.matrix({"lm_head": config.vocab_size}, config.hidden_size)
+        self._head.float32 = True
 
     @staticmethod
     def window_of(config: PreTrainedConfig, layer: int) -> int:
@@ -41,7 +42,7 @@ class Llama:
         return self._norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._kernels.linear(hidden, self._head).float()
+        return self._kernels.linear(hidden, self._head)
 
 
 class Mistral(Llama):

@@ -1,10 +1,12 @@
-"""A step's inputs. They sit at fixed addresses and go up in one copy, so that a step can be replayed as a graph."""
+"""A step's inputs. They go up in one copy, and those of the model to a fixed address, where a graph finds them."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from greenroom.runner.transfer import upload
 
 
 class Inputs(NamedTuple):
@@ -13,23 +15,26 @@ class Inputs(NamedTuple):
     starts: Tensor
     slots: Tensor
     counts: Tensor
-    sampled_slots: Tensor
-    sampled_rows: Tensor
 
 
 class InputBuffer:
-    def __init__(self, max_tokens: int, max_sequences: int, device: torch.device) -> None:
-        sizes = [max_tokens] * 2 + [max_sequences + 1] * 5
-        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type != "cpu")
-        self._device = self._host.to(device)
-        self._host_parts = [part.numpy() for part in self._host.split(sizes)]
-        self._device_parts = self._device.split(sizes)
+    def __init__(self, max_tokens: int, max_sequences: int, spare_slot: int, device: torch.device) -> None:
+        self._buffer = torch.zeros(2 * max_tokens + 3 * max_sequences + 1, dtype=torch.int32, device=device)
+        self._spare_slot = spare_slot
 
-    def upload(self, slots: np.ndarray, counts: np.ndarray, sampled: np.ndarray) -> Inputs:
+    def view(self, tokens: int, sequences: int) -> Inputs:
+        sizes = [tokens, tokens, sequences + 1, sequences, sequences]
+        return Inputs(*self._buffer[: sum(sizes)].split(sizes))
+
+    def upload(self, slots: np.ndarray, counts: np.ndarray, padding: int, *others: list[np.ndarray]) -> list[Tensor]:
+        """Each of `others` is joined, and comes back on the device. Padding is sequences that compute nothing new."""
+        advances = counts
+        if padding:
+            slots, advances = np.append(slots, [self._spare_slot] * padding), np.append(counts, [0] * padding)
+            counts = np.append(counts, [1] * padding)
         starts = np.concatenate([[0], counts.cumsum()])
-        offsets = np.arange(starts[-1]) - starts[:-1].repeat(counts)
-        parts = slots.repeat(counts), offsets, starts, slots, counts, slots[sampled], starts[1:][sampled] - 1
-        for host, part in zip(self._host_parts, parts, strict=True):
-            host[: len(part)] = part
-        self._device.copy_(self._host, non_blocking=True)
-        return Inputs(*(device[: len(part)] for device, part in zip(self._device_parts, parts, strict=True)))
+        own = [slots.repeat(counts), np.arange(starts[-1]) - starts[:-1].repeat(counts), starts, slots, advances]
+        pieces = np.concatenate([piece for part in (own, *others) for piece in part], dtype=np.int32)
+        first, *rest = upload(pieces, self._buffer.device).split_with_sizes([sum(map(len, p)) for p in (own, *others)])
+        self._buffer[: len(first)] = first
+        return rest

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.kernels.interface import Kernels, Sequences
-from greenroom.messages import Admission, Logprobs
+from greenroom.kernels.interface import Draws, Kernels, Scores, Sequences
+from greenroom.messages import Admission, Logprobs, Result
+from greenroom.runner.transfer import Download, upload
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -20,46 +22,62 @@ class Extras:
     logprobs: int | None
 
 
+class Sampled(Download):
+    """A step's result, on its way to the host."""
+
+    def __init__(self, tokens: Tensor, scores: Scores | None, wanted: dict[int, int], device: torch.device) -> None:
+        """`wanted` is the number of alternatives for each row that has scores."""
+        super().__init__([tokens, *(scores or ())], device)
+        self._wanted = wanted
+
+    def result(self) -> Result:
+        tokens, *scores = self.wait()
+        logprobs = {}
+        if scores:
+            chosen, ranks, top_ids, top = scores
+            columns = _finite(chosen), ranks.tolist(), top_ids.tolist(), _finite(top)
+            for (row, count), logprob, rank, ids, others in zip(self._wanted.items(), *columns, strict=True):
+                logprobs[row] = [Logprobs(logprob, rank, ids[:count], others[:count])]
+        return Result([[token] for token in tokens.tolist()], logprobs)
+
+
 class Sampler:
     def __init__(self, kernels: Kernels, sequences: Sequences) -> None:
         self._kernels, self._sequences = kernels, sequences
         self._extras: dict[int, Extras] = {}
 
     def admit(self, admission: Admission) -> None:
-        params, device = admission.params, self._kernels.device
+        params = admission.params
         bias = end_ids = None
         if params.logit_bias:
-            ids, amounts = zip(*params.logit_bias.items(), strict=True)
-            bias = torch.tensor(ids, device=device), torch.tensor(amounts, dtype=torch.float32, device=device)
+            bias = self._upload(list(params.logit_bias)), self._upload(list(params.logit_bias.values()), np.float32)
         if params.min_tokens and admission.end_ids:
-            end_ids = torch.tensor(admission.end_ids, device=device)
+            end_ids = self._upload(admission.end_ids)
         self._extras.pop(admission.slot, None)
         if bias or end_ids is not None or params.penalized or params.logprobs is not None:
             min_length = admission.prompt_length + params.min_tokens
             self._extras[admission.slot] = Extras(bias, end_ids, min_length, params.penalized, params.logprobs)
 
-    def sample(self, logits: Tensor, slots: Tensor, host_slots: list[int]) -> tuple[Tensor, dict[int, list[Logprobs]]]:
-        rows = [(row, slot, self._extras[slot]) for row, slot in enumerate(host_slots) if slot in self._extras]
-        wanted = {row: extras.logprobs for row, _, extras in rows if extras.logprobs is not None}
-        raw = logits[list(wanted)] if wanted else None
-        for row, slot, extras in rows:
+    def sample(self, logits: Tensor, draws: Draws, host_slots: list[int]) -> tuple[Tensor, Sampled]:
+        rows = [(row, self._extras[slot]) for row, slot in enumerate(host_slots) if slot in self._extras]
+        wanted = {row: extras.logprobs for row, extras in rows if extras.logprobs is not None}
+        if wanted:
+            scored = self._upload(list(wanted))
+            raw = logits.index_select(0, scored)
+        for row, extras in rows:
             if extras.bias:
                 logits[row].index_add_(0, *extras.bias)
             if extras.end_ids is not None:
-                too_soon = self._sequences.length[slot] < extras.min_length
+                too_soon = draws.lengths[row] < extras.min_length
                 logits[row, extras.end_ids] = logits[row, extras.end_ids].masked_fill(too_soon, -torch.inf)
-        if any(extras.penalized for _, _, extras in rows):
-            self._kernels.penalize(logits, slots, self._sequences)
-        tokens = self._kernels.sample(logits, slots, self._sequences)
-        return tokens, {} if raw is None else self._logprobs(raw, tokens[list(wanted)], wanted)
+        if any(extras.penalized for _, extras in rows):
+            self._kernels.penalize(logits, draws, self._sequences)
+        tokens = self._kernels.sample(logits, draws, self._sequences)
+        scores = self._kernels.score(raw, tokens.index_select(0, scored), max(wanted.values())) if wanted else None
+        return tokens, Sampled(tokens, scores, wanted, self._kernels.device)
 
-    def _logprobs(self, logits: Tensor, tokens: Tensor, wanted: dict[int, int]) -> dict[int, list[Logprobs]]:
-        scores = self._kernels.score(logits, tokens, max(wanted.values()))
-        columns = _finite(scores.logprob), scores.rank.tolist(), scores.top_ids.tolist(), _finite(scores.top_logprobs)
-        return {
-            row: [Logprobs(logprob, rank, ids[:count], top[:count])]
-            for (row, count), logprob, rank, ids, top in zip(wanted.items(), *columns, strict=True)
-        }
+    def _upload(self, numbers: list, dtype: type = np.int32) -> Tensor:
+        return upload(np.array(numbers, dtype), self._kernels.device)
 
 
 def _finite(logprobs: Tensor) -> list:

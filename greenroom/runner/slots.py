@@ -5,43 +5,65 @@ import torch
 from torch import Tensor
 
 from greenroom.config import EngineConfig
-from greenroom.kernels.interface import Sequences
+from greenroom.errors import ConfigError
+from greenroom.kernels.interface import Draws, Sequences
 from greenroom.messages import Admission, ModelInfo
+
+INTEGERS, FLOATS = 3, 6
 
 
 def int32s(data: bytes, columns: int) -> np.ndarray:
     """A flat array of records, as one row per field."""
-    return np.frombuffer(data, np.int32).reshape(-1, columns).T.copy()
+    return np.frombuffer(data, np.int32).reshape(-1, columns).T
 
 
 class Slots:
+    """It is all one array of words, so that any change is a list of places and values."""
+
     def __init__(self, config: EngineConfig, info: ModelInfo, device: torch.device) -> None:
-        count, blocks = config.max_num_seqs, -(-info.max_len // config.block_size)
-        self._device, self._vocab_size = device, info.vocab_size
-        self._integers = torch.zeros(4, count, dtype=torch.int32, device=device)
-        self._floats = torch.zeros(6, count, dtype=torch.float32, device=device)
-        self.computed, length, prompt_length, top_k = self._integers
-        tokens = torch.empty(count, info.max_len, dtype=torch.int32, device=device)
-        seed = torch.zeros(count, dtype=torch.int64, device=device)
-        self.sequences = Sequences(tokens, length, prompt_length, seed, top_k, *self._floats)
-        self.block_tables = torch.zeros(len(info.cache_groups), count, blocks, dtype=torch.int32, device=device)
+        self.spare = config.max_num_seqs  # for padding: it stays at position 0, and its table leads to the null block
+        self._count, self._blocks = self.spare + 1, -(-info.max_len // config.block_size)
+        self._vocab_size, self._max_len = info.vocab_size, info.max_len
+        widths = 2, INTEGERS, FLOATS, len(info.cache_groups) * self._blocks, info.max_len
+        _, self._scalars_at, _, self._tables_at, self._tokens_at, size = np.cumsum([0, *widths]) * self._count
+        if size >= 2**31:
+            raise ConfigError("--max-num-seqs times --max-model-len must be under two billion; lower one of them")
+        self.words = torch.from_numpy(np.zeros(size, np.int32)).to(device)  # numpy's pages are taken only when used
+        seed, integers, floats, tables, tokens = self.words.split([width * self._count for width in widths])
+        self.computed, prompt_length, top_k = integers.view(INTEGERS, -1)
+        self.block_tables = tables.view(len(info.cache_groups), self._count, self._blocks).unbind()
+        self.sequences = Sequences(
+            tokens.view(self._count, -1), prompt_length, seed.view(torch.int64), top_k,
+            *floats.view(torch.float32).view(FLOATS, -1),
+        )  # fmt: skip
 
-    def admit(self, admission: Admission) -> None:
-        slot, params, (tokens,) = admission.slot, admission.params, int32s(admission.tokens, 1)
-        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
-        self.sequences.tokens[slot, : len(tokens)] = torch.from_numpy(tokens)
-        self.sequences.seed[slot] = admission.seed
-        self._integers[:, slot] = torch.tensor([admission.computed, len(tokens), admission.prompt_length, top_k])
-        top_p = max(params.top_p, 1e-30)  # it must stay positive as a float32
-        penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-        self._floats[:, slot] = torch.tensor([params.temperature, top_p, params.min_p, *penalties])
+    def changes(self, admissions: list[Admission], blocks: bytes) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Places in `words`, and their new values, in pieces."""
+        places, values = list[np.ndarray](), list[np.ndarray]()
+        for admission in admissions:
+            slot, params, (tokens,) = admission.slot, admission.params, int32s(admission.tokens, 1)
+            top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+            top_p = max(params.top_p, 1e-30)  # it must stay positive as a float32
+            penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+            places += (
+                np.arange(2 * slot, 2 * slot + 2),
+                np.arange(self._scalars_at + slot, self._tables_at, self._count),
+                np.arange(len(tokens)) + self.token_place(slot),
+            )
+            values += (
+                np.array([admission.seed], np.int64).view(np.int32),
+                np.array([admission.computed, admission.prompt_length, top_k], np.int32),
+                np.array([params.temperature, top_p, params.min_p, *penalties], np.float32).view(np.int32),
+                tokens,
+            )
+        if blocks:
+            groups, slots, indices, numbers = int32s(blocks, 4)
+            places.append(self._tables_at + (groups * self._count + slots) * self._blocks + indices)
+            values.append(numbers)
+        return places, values
 
-    def set_blocks(self, changes: bytes) -> None:
-        if changes:
-            groups, slots, indices, blocks = torch.from_numpy(int32s(changes, 4)).to(self._device)
-            self.block_tables[groups, slots, indices] = blocks
+    def token_place(self, slot: int) -> int:
+        return self._tokens_at + slot * self._max_len
 
-    def append(self, slots: Tensor, tokens: Tensor) -> None:
-        lengths = self.sequences.length.index_select(0, slots)
-        self.sequences.tokens[slots, lengths] = tokens
-        self.sequences.length[slots] = lengths + 1
+    def append(self, draws: Draws, tokens: Tensor) -> None:
+        self.sequences.tokens.index_put_(draws, tokens)

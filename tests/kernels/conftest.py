@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from greenroom.kernels.cpu import CpuKernels
-from greenroom.kernels.interface import Batch, Matrix, Sequences
+from greenroom.kernels.interface import Batch, Draws, Heads, Matrix, Sequences
 from greenroom.kernels.reference import ReferenceKernels
 
 # Every back end is held to the reference. Three threads make the shares uneven.
@@ -33,8 +33,8 @@ def _seeded():
 
 @pytest.fixture
 def matrix_of():
-    def build(kernels, weight, bias=None, gated=False):
-        return Matrix(kernels.pack(weight, gated), *weight.shape, bias)
+    def build(kernels, weight, bias=None, activation=None, gated=False):
+        return Matrix(kernels.pack(weight, gated), *weight.shape[-2:], bias, activation, gated)
 
     return build
 
@@ -44,7 +44,7 @@ def sequences_of():
     """Builds `Sequences` with neutral settings, but for those given: one value for all slots, or one for each."""
 
     def build(slots, tokens=None, **settings):
-        integers = {"length": 1, "prompt_length": 1, "top_k": 0}
+        integers = {"prompt_length": 1, "top_k": 0}
         floats = {"temperature": 1, "top_p": 1, "min_p": 0}
         penalties = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
         values = integers | floats | penalties | {"seed": torch.arange(slots)} | settings
@@ -58,19 +58,24 @@ def sequences_of():
     return build
 
 
+def draws_of(slots, lengths=1):
+    return Draws(slots.int(), torch.as_tensor(lengths).expand(len(slots)).int().contiguous())
+
+
 class AttentionLayer:
     """Random sequences, and a cache for them whose blocks are scattered and start full of NaN."""
 
-    def __init__(self, kernels, dtype, lengths, heads, kv_heads, head_size, block_size=16, window=0):
+    def __init__(self, kernels, dtype, lengths, heads, kv_heads, head_size, block_size=16, window=0, **options):
         random = torch.Generator().manual_seed(1)
-        self.kernels, self.heads, self.window, self.block_size = kernels, heads, window, block_size
-        self.scale = head_size**-0.5
-        self.qkv = [torch.randn(length, (heads + 2 * kv_heads) * head_size, generator=random) for length in lengths]
-        angles = 7 * torch.rand(max(lengths), head_size // 2, generator=random)
-        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.kernels, self.window, self.block_size = kernels, window, block_size
+        angles = 7 * torch.rand(max(lengths), options.pop("rotary", head_size) // 2, generator=random)
+        rotations = torch.cat([angles.cos(), angles.sin()], dim=1) if angles.numel() else None
+        self.heads = Heads(heads, kv_heads, head_size, head_size**-0.5, window, rotations=rotations, **options)
+        width = (heads + (2 - self.heads.latent) * kv_heads) * head_size
+        self.qkv = [torch.randn(length, width, generator=random) for length in lengths]
         blocks = len(lengths) * -(-max(lengths) // block_size)
         self.blocks = 1 + torch.randperm(blocks, generator=random).view(len(lengths), -1).int()
-        self.cache = kernels.new_cache(1 + blocks, block_size, kv_heads, head_size, dtype).fill_(torch.nan)
+        self.heads.cache = kernels.new_cache(1 + blocks, block_size, self.heads, dtype).fill_(torch.nan)
 
     def batch(self, spans):
         """`spans` maps a slot to its range of positions. Blocks that the step does not need lead to NaN."""
@@ -86,10 +91,10 @@ class AttentionLayer:
 
     def store(self, spans):
         qkv = torch.cat([self.qkv[slot][span.start : span.stop] for slot, span in spans.items()])
-        return self.kernels.rotate_and_store(qkv, self.rotations, self.cache, self.batch(spans), self.heads)
+        return self.kernels.rotate_and_store(qkv, self.heads, self.batch(spans))
 
     def attend(self, queries, spans):
-        return self.kernels.attend(queries, self.cache, self.batch(spans), self.heads, self.scale, self.window)
+        return self.kernels.attend(queries, self.heads, self.batch(spans))
 
     def step(self, spans):
         return self.attend(self.store(spans), spans)

@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from greenroom.kernels.interface import Heads
+
 # heads, KV heads, head size, block size
 LAYOUTS = [(1, 1, 2, 16), (4, 4, 8, 16), (6, 2, 24, 48), (15, 5, 64, 16), (7, 1, 80, 32), (4, 2, 128, 16)]
 EXTREME_LAYOUTS = [(100, 1, 6, 16), (2, 1, 530, 272)]
@@ -38,6 +40,30 @@ def test_sliding_window(kernels, reference, attention_layer, dtype, layout, wind
     check_steps(*(attention_layer(k, dtype, LENGTHS, *layout, window) for k in (kernels, reference)), STEPS, dtype)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[2:4], ids=str)
+@pytest.mark.parametrize(
+    "variant", ["chunked", "latent", "softcap", "sinks", "norms", "partly rotated", "not rotated", "all at once"]
+)
+def test_variants(kernels, reference, attention_layer, dtype, layout, variant):
+    variants = {
+        "chunked": {"window": 70, "chunked": True},
+        "latent": {"latent": True},
+        "softcap": {"softcap": 1.5},
+        "sinks": {"sinks": 3 * torch.randn(layout[0])},
+        "norms": {"norms": 1 + torch.randn(2, layout[2]) / 4, "epsilon": 0.1},
+        "partly rotated": {"rotary": 10},
+        "not rotated": {"rotary": 0},
+    }
+    options = variants.get(variant) or {key: value for own in reversed(variants.values()) for key, value in own.items()}
+    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout, **options) for k in (kernels, reference)), STEPS, dtype)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:3], ids=str)
+def test_an_encoder_sees_its_whole_sequence(kernels, reference, attention_layer, dtype, layout):
+    layers = (attention_layer(k, dtype, LENGTHS, *layout, causal=False) for k in (kernels, reference))
+    check_steps(*layers, [dict(enumerate(map(range, LENGTHS)))], dtype)
+
+
 def test_unwritten_positions_behind_the_window_are_ignored(kernels, reference, attention_layer, dtype):
     layers = [attention_layer(k, dtype, [60], 4, 2, 24, window=10) for k in (kernels, reference)]
     for layer in layers:
@@ -52,7 +78,7 @@ def test_each_position_is_found(kernels, attention_layer, dtype):
     keys, values = torch.randn(length, size).sign(), torch.randn(length, size).to(dtype).float()
     sought = (torch.rand(length) * torch.arange(1, length + 1)).long()
     layer.qkv = [torch.cat([64 * keys[sought], keys, values], dim=1)]
-    layer.rotations = torch.cat([torch.ones(length, size // 2), torch.zeros(length, size // 2)], dim=1)
+    layer.heads.rotations = torch.cat([torch.ones(length, size // 2), torch.zeros(length, size // 2)], dim=1)
     assert torch.equal(layer.step({0: range(length)}).float(), values[sought])
 
 
@@ -60,12 +86,12 @@ def test_blocks_can_be_moved(kernels, attention_layer, dtype):
     layer, spans = attention_layer(kernels, dtype, [100], 4, 2, 24, 32), {0: range(100)}
     queries = layer.store(spans)
     before = layer.attend(queries, spans)
-    layer.cache[1:] = layer.cache[1:].flip(0)
-    layer.blocks = len(layer.cache) - layer.blocks
+    layer.heads.cache[1:] = layer.heads.cache[1:].flip(0)
+    layer.blocks = len(layer.heads.cache) - layer.blocks
     assert torch.equal(layer.attend(queries, spans), before)
 
 
 @pytest.mark.parametrize("head_size", [64, 80, 128])
 def test_the_cache_wastes_nothing(kernels, dtype, head_size):
-    cache = kernels.new_cache(3, 32, 5, head_size, dtype)
+    cache = kernels.new_cache(3, 32, Heads(5, 5, head_size, 1.0), dtype)
     assert (len(cache), cache.dtype, cache.nbytes) == (3, dtype, 2 * 3 * 32 * 5 * head_size * dtype.itemsize)

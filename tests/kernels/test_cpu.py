@@ -15,6 +15,7 @@ import torch
 
 from greenroom.kernels import cpu
 from greenroom.kernels.cpu import CpuKernels, target
+from greenroom.kernels.interface import Heads, Norm
 
 HERE = Path(__file__).parent
 AVX2 = ["avx", "avx2", "fma", "f16c"]
@@ -54,8 +55,8 @@ def test_machine_code_is_reused_until_any_source_changes(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     copy = shutil.copytree(Path(cpu.__file__).parents[2], tmp_path / "greenroom", ignore=ignored)
     script = (
-        "import torch; from greenroom.kernels.cpu import CpuKernels;"
-        "print(CpuKernels(2).add_norm(torch.ones(1, 1), None, torch.ones(1), 0.0).item())"
+        "import torch; from greenroom.kernels.cpu import CpuKernels; from greenroom.kernels.interface import Norm;"
+        "print(CpuKernels(2).add_norm(torch.ones(1, 1), None, Norm(torch.ones(1), 0.0)).item())"
     )
 
     def run():
@@ -94,7 +95,7 @@ def test_every_task_runs_exactly_once(threads):
     kernels, residual, update = CpuKernels(threads), torch.zeros(70, 1024), torch.ones(70, 1024)
     for job in range(3000):
         rows = 35 + job % 2 * 35
-        kernels.add_norm(residual[:rows], update[:rows], update[0], 1e-5)
+        kernels.add_norm(residual[:rows], update[:rows], Norm(update[0], 1e-5))
     assert (residual[:35] == 3000).all()
     assert (residual[35:] == 1500).all()
 
@@ -103,11 +104,30 @@ def test_a_huge_cache_is_untouched_at_first_and_reachable_to_its_end(attention_l
     kernels = CpuKernels(2)
     layer, spans = attention_layer(kernels, torch.bfloat16, [40], 2, 2, 64), {0: range(40)}
     expected, resident = layer.step(spans), psutil.Process().memory_info().rss
-    layer.cache = kernels.new_cache(2**19 + 8, 16, 2, 64, torch.bfloat16)
+    layer.heads.cache = kernels.new_cache(2**19 + 8, 16, layer.heads, torch.bfloat16)
     layer.blocks += 2**19
-    assert layer.cache.numel() > 2**31
+    assert layer.heads.cache.numel() > 2**31
     assert torch.equal(layer.step(spans), expected)
-    assert psutil.Process().memory_info().rss - resident < layer.cache.nbytes // 4
+    assert psutil.Process().memory_info().rss - resident < layer.heads.cache.nbytes // 4
+
+
+def test_a_replay_follows_its_inputs_through_kernels_and_torch_operations(matrix_of):
+    def step():
+        hidden = kernels.linear(x, matrix)[1:]
+        for _ in range(3):
+            other = kernels.linear(kernels.linear(x, matrix), matrix)
+            hidden = kernels.linear(hidden.topk(40).values.mul_(other[0]) + torch.ones(1), matrix)
+        return hidden
+
+    kernels, x = CpuKernels(2), torch.zeros(3, 40)
+    matrix = matrix_of(kernels, torch.randn(40, 40))
+    replays = [kernels.capture(step) for _ in range(2)]
+    for threads in (2, 1, 3):
+        kernels.set_threads(threads)
+        x.normal_()
+        assert all(torch.equal(replay(), step()) for replay in replays)
+    with pytest.raises(RuntimeError, match="on the host"):
+        kernels.capture(lambda: x.sum().item())
 
 
 def test_arguments_that_would_be_misread_are_refused(matrix_of):
@@ -120,6 +140,6 @@ def test_arguments_that_would_be_misread_are_refused(matrix_of):
     with pytest.raises(ValueError, match="6 inputs"):
         kernels.linear(torch.ones(2, 5), matrix)
     with pytest.raises(ValueError, match="multiple of 16"):
-        kernels.new_cache(1, 24, 1, 8, torch.float32)
+        kernels.new_cache(1, 24, Heads(1, 1, 8, 1.0), torch.float32)
     with pytest.raises(ValueError, match="thread"):
         CpuKernels(0)

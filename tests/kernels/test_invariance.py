@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from greenroom.kernels.cpu import CpuKernels
+from greenroom.kernels.interface import Norm
+from tests.kernels.conftest import draws_of
 
 
 @pytest.fixture(scope="module")
@@ -28,22 +30,29 @@ def assert_rows_are_independent(kernels, alone, rows, compute):
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear(kernels, alone, matrix_of, dtype, gated):
-    x, matrix = torch.randn(230, 1101), matrix_of(kernels, torch.randn(202, 1101).to(dtype), torch.randn(202), gated)
+    x, weight = torch.randn(230, 1101), torch.randn(202, 1101).to(dtype)
+    matrix = matrix_of(kernels, weight, torch.randn(202), "silu", gated)
+    assert_rows_are_independent(kernels, alone, len(x), lambda k, rows: k.linear(x[rows], matrix))
+
+
+def test_experts(kernels, alone, matrix_of, dtype):
+    x, choices, weights = torch.randn(230, 301), torch.randint(4, (230, 3)).int(), torch.rand(230, 3)
+    matrix = matrix_of(kernels, torch.randn(3, 70, 301).to(dtype))
 
     def compute(k, rows):
-        return k.gated_linear(x[rows], matrix, "silu") if gated else k.linear(x[rows], matrix)
+        return k.mix(k.grouped_linear(x[rows], matrix, k.group(choices[rows], 3)), weights[rows])
 
     assert_rows_are_independent(kernels, alone, len(x), compute)
 
 
 def test_add_norm(kernels, alone):
-    residual, update, weight = torch.randn(100, 1001), torch.randn(100, 1001), torch.randn(1001)
-    assert_rows_are_independent(kernels, alone, 100, lambda k, at: k.add_norm(residual[at], update[at], weight, 1e-6))
+    residual, update, norm = torch.randn(100, 1001), torch.randn(100, 1001), Norm(torch.randn(1001), 1e-6)
+    assert_rows_are_independent(kernels, alone, 100, lambda k, at: k.add_norm(residual[at], update[at], norm))
 
 
 def test_sample(kernels, alone, sequences_of):
     logits, sequences = torch.randn(100, 3001), sequences_of(100, top_p=0.9, top_k=torch.arange(100) % 3 * 40)
-    assert_rows_are_independent(kernels, alone, 100, lambda k, rows: k.sample(logits[rows], rows.int(), sequences))
+    assert_rows_are_independent(kernels, alone, 100, lambda k, rows: k.sample(logits[rows], draws_of(rows), sequences))
 
 
 def test_score(kernels, alone):

@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from greenroom.kernels.interface import Norm
+
 # rows, outputs, inputs: around the edges of vectors, panels, tiles, chunks and row blocks
 SHAPES = [(1, 2, 1), (3, 6, 7), (1, 960, 960), (13, 70, 33), (25, 202, 1101), (200, 64, 512), (397, 130, 258)]
 FLOAT32_ROUNDING = {"rtol": 1e-5, "atol": 1e-5}
@@ -34,19 +36,44 @@ def test_activations_are_at_worst_rounded_to_the_nearest_of_the_weights_type(ker
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("activation", "biased"), [("silu", False), ("silu", True), ("gelu_pytorch_tanh", True)])
-def test_gated_linear(kernels, reference, matrix_of, dtype, shape, activation, biased):
+@pytest.mark.parametrize(
+    ("activation", "gated", "extras"),
+    [("silu", True, False), ("gelu_tanh", True, True), ("clamped_silu", True, True), ("gelu", False, True)],
+)
+def test_activations_come_after_the_bias_and_the_addend(
+    kernels, reference, matrix_of, dtype, shape, activation, gated, extras
+):
     x, weight = problem(*shape, dtype)
-    bias = torch.randn(len(weight)) if biased else None
-    actual, expected = (k.gated_linear(x, matrix_of(k, weight, bias, True), activation) for k in (kernels, reference))
+    bias, addend = (torch.randn(len(weight)), torch.randn(shape[:2])) if extras else (None, None)
+    actual, expected = (
+        k.linear(x, matrix_of(k, weight, bias, activation, gated), addend) for k in (kernels, reference)
+    )
     assert_close(actual, expected, **FLOAT32_ROUNDING)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize(("tokens", "experts", "chosen"), [(1, 32, 8), (7, 5, 1), (300, 3, 2)])
+def test_experts(kernels, reference, matrix_of, dtype, tokens, experts, chosen):
+    """The first and the last choices are of experts that are elsewhere, and expert 1 is never chosen."""
+    x, up = problem(tokens, experts * 42, 33, dtype)
+    inner, down = problem(tokens * chosen, experts * 33, 21, dtype)
+    up, down, bias = up.view(experts, 42, 33), down.view(experts, 33, 21), torch.randn(experts, 42)
+    up[1] = down[1] = torch.nan
+    choices, weights = torch.randint(-1, experts + 1, (tokens, chosen)).int(), torch.rand(tokens, chosen)
+    choices[choices == 1] = 0
+
+    def compute(k):
+        groups = k.group(choices, experts)
+        first = k.grouped_linear(x, matrix_of(k, up, bias, "silu", True), groups)
+        return first, k.mix(k.grouped_linear(inner, matrix_of(k, down), groups), weights)
+
+    assert_close(compute(kernels), compute(reference), **FLOAT32_ROUNDING)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_silu"])
 def test_activations_saturate(kernels, reference, matrix_of, activation):
     gates = torch.tensor([-1e20, -1e4, -100, -88.5, -10, 0, 10, 88.5, 100, 1e4, 1e20])
     x, weight = torch.stack([gates, torch.ones_like(gates)], dim=1), torch.eye(2)
-    actual, expected = (k.gated_linear(x, matrix_of(k, weight, None, True), activation) for k in (kernels, reference))
+    actual, expected = (k.linear(x, matrix_of(k, weight, None, activation, True)) for k in (kernels, reference))
     assert_close(actual, expected)
 
 
@@ -75,10 +102,12 @@ def test_embed(kernels, reference, matrix_of, dtype, vocabulary, width):
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 1), (3, 37), (150, 960)])
 @pytest.mark.parametrize("updated", [False, True])
-def test_add_norm(kernels, reference, tokens, width, updated):
+@pytest.mark.parametrize("centered", [False, True])
+def test_add_norm(kernels, reference, tokens, width, updated, centered):
     scales = torch.logspace(-4, 4, tokens)[:, None]  # epsilon matters to the small rows
-    residual, weight = torch.randn(tokens, width) * scales, torch.randn(width)
+    residual = torch.randn(tokens, width) * scales
+    norm = Norm(torch.randn(width), 1e-5, torch.randn(width) if centered else None, centered)
     update, expected_residual = torch.randn(tokens, width) * scales if updated else None, residual.clone()
-    expected = reference.add_norm(expected_residual, update, weight, 1e-5)
-    assert_close(kernels.add_norm(residual, update, weight, 1e-5), expected)
+    expected = reference.add_norm(expected_residual, update, norm)
+    assert_close(kernels.add_norm(residual, update, norm), expected)
     assert torch.equal(residual, expected_residual)

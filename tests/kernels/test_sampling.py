@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.kernels.conftest import draws_of
+
 SIZES = [1, 7, 100, 1024, 5003]
 
 
@@ -10,14 +12,13 @@ def choose(options, count):
 
 
 def assert_same_draws(kernels, reference, logits, sequences):
-    slots = torch.randperm(len(sequences.seed))[: len(logits)].int()
-    assert_close(*(k.sample(logits.clone(), slots, sequences) for k in (kernels, reference)))
+    draws = draws_of(torch.randint(len(sequences.seed), (len(logits),)), torch.randint(1, 100_000, (len(logits),)))
+    assert_close(*(k.sample(logits.clone(), draws, sequences) for k in (kernels, reference)))
 
 
 def mixed_settings(count):
     return {
         "seed": torch.randint(-(2**63), 2**63 - 1, (count,)),
-        "length": torch.randint(1, 100_000, (count,)),
         "temperature": choose([0, 0.01, 0.7, 1, 5], count),
         "top_k": choose([0, 0, 0, 1, 2, 16, 40, 99, 1000, 10**6], count),
         "top_p": choose([1, 1, 0.99, 0.93, 0.47, 0.01], count),
@@ -53,7 +54,7 @@ def test_extreme_settings(kernels, reference, sequences_of, settings):
 def test_tokens_that_tie_at_a_cut_all_stay(kernels, sequences_of, settings):
     logits = torch.zeros(200, 50)
     logits[:, [3, 17, 18, 49]] = 1
-    drawn = kernels.sample(logits, torch.arange(200).int(), sequences_of(200, **settings))
+    drawn = kernels.sample(logits, draws_of(torch.arange(200)), sequences_of(200, **settings))
     assert drawn.unique().tolist() == [3, 17, 18, 49]
 
 
@@ -62,7 +63,7 @@ def test_tokens_that_tie_at_a_cut_all_stay(kernels, sequences_of, settings):
 def test_broken_logits_give_valid_ids(kernels, sequences_of, size, share):
     poison = choose([torch.nan, torch.inf, -torch.inf, 3e38, -3e38], 400).view(200, 2)
     logits = torch.where(torch.rand(200, size) < share, poison.gather(1, torch.randint(2, (200, size))), 1.0)
-    drawn = kernels.sample(logits.clone(), torch.arange(200).int(), sequences_of(200, **mixed_settings(200)))
+    drawn = kernels.sample(logits.clone(), draws_of(torch.arange(200)), sequences_of(200, **mixed_settings(200)))
     assert ((drawn >= 0) & (drawn < size)).all()
     for ids in kernels.score(logits, drawn, 5).top_ids.tolist():
         assert len(set(ids) & set(range(size))) == min(5, size)
@@ -74,17 +75,25 @@ def test_penalize(kernels, reference, sequences_of, size):
     sequences = sequences_of(
         60,
         torch.randint(size, (60, 200)).int(),
-        length=length,
         prompt_length=torch.minimum(length, torch.randint(1, 100, (60,))),
         repetition_penalty=choose([1, 1, 0.5, 1.3], 60),
         frequency_penalty=choose([0, 0, -0.4, 2], 60),
         presence_penalty=choose([0, 0, -2, 0.6], 60),
     )
-    slots, actual = torch.randperm(60)[:50].int(), torch.randn(50, size)
+    slots, actual = torch.randint(60, (50,)), torch.randn(50, size)
     expected = actual.clone()
-    kernels.penalize(actual, slots, sequences)
-    reference.penalize(expected, slots, sequences)
+    kernels.penalize(actual, draws_of(slots, length[slots]), sequences)
+    reference.penalize(expected, draws_of(slots, length[slots]), sequences)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_forbid(kernels, reference, size):
+    rows, masks = torch.tensor([4, 0, 2]).int(), torch.randint(-(2**31), 2**31, (3, -(-size // 32))).int()
+    expected = (actual := torch.randn(6, size)).clone()
+    kernels.forbid(actual, rows, masks)
+    reference.forbid(expected, rows, masks)
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("size", [*SIZES, 49_152])

@@ -50,7 +50,7 @@ def generate(model, prompts, max_tokens, count, **settings):
         params, attempts = SamplingParams(logprobs=count), [Attempt(key, 1, key, [], False)]
         scheduler.add("", Submit(array("i", prompt).tobytes(), b"", [], params, max_tokens, [], 0, key, attempts))
     while plan := scheduler.plan(48, 1.0):
-        for output in scheduler.complete(runner.sample(runner.forward(plan))).get("", []):
+        for output in scheduler.complete(runner.sample(runner.forward(plan)).result()).get("", []):
             results[output.id][0].extend(output.tokens)
             results[output.id][1].extend(output.logprobs)
     return results

@@ -20,6 +20,7 @@ from greenroom.kernels.cpu.instructions import (
     cast_like,
     cast_to_operands,
     distance,
+    is_given,
     pairing,
 )
 from greenroom.kernels.cpu.target import LANES, TILE_ROWS
@@ -83,18 +84,24 @@ def _workspace(scratch: Floats, cache: Stored, rows: int, head_size: int, state_
 
 
 @inlined
-def _find_piece(piece: int, starts: Ints, sequences: int, piece_tokens: int) -> tuple[int, int]:
-    """A piece's first token and token count, which may be 0. The batch is cut at sequences and every `piece_tokens`."""
+def _find_piece(piece: int, starts: Ints, sequences: int, piece_tokens: int) -> tuple[int, int, int]:
+    """A piece's first token, its token count, which may be 0, and its sequence's last token.
+
+    The batch is cut at sequences and every `piece_tokens`.
+    """
     low, high = 0, sequences
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if middle + starts[middle] // piece_tokens <= piece else (low, middle)
     first = max(starts[low], (piece - low) * piece_tokens)
-    return first, min(starts[low + 1], (piece - low + 1) * piece_tokens) - first
+    return first, min(starts[low + 1], (piece - low + 1) * piece_tokens) - first, starts[low + 1] - 1
 
 
 @inlined
 def _first_visible(position: int, window: int) -> int:
+    """A negative window is a chunked one."""
+    if window < 0:
+        return position - position % -window
     return max(0, position - window + 1) if window else 0
 
 
@@ -123,6 +130,13 @@ def _hide(scores: Floats, count: int, start: int, end: int) -> None:
         store(scores + at, where(first_lanes(start - at), -np.inf, load(scores + at)))
     for at in range(max(end, 0) // LANES * LANES, count, LANES):
         store(scores + at, where(first_lanes(end - at), load(scores + at), -np.inf))
+
+
+@inlined
+def _cap(scores: Floats, count: int, cap: float) -> None:
+    slope = 2 * LOG2_E / cap
+    for at in range(0, count, LANES):
+        store(scores + at, splat(cap) - splat(2 * cap) / (exp2(load(scores + at) * slope) + 1.0))
 
 
 @inlined
@@ -174,10 +188,13 @@ def attend(
     sequences: int,
     piece_tokens: int,
     window: int,
+    causal: int,
     scale: float,
+    softcap: float,
+    sinks: Floats,
 ) -> None:
     piece, kv_head = divmod(task, kv_heads)
-    first_token, tokens = _find_piece(piece, starts, sequences, piece_tokens)
+    first_token, tokens, last_token = _find_piece(piece, starts, sequences, piece_tokens)
     if tokens <= 0:
         return
     group, pair = heads // kv_heads, pairing(cache)
@@ -188,12 +205,15 @@ def attend(
         stage_row(queries + head * head_size, head_size, space.queries, row, rows)
         for at in range(0, state_size, LANES):
             store(space.states + row * state_size + at, LOWEST if at == PEAK else 0.0)
+        if is_given(sinks):
+            store(space.states + row * state_size + PEAK, sinks[head % heads] / scale)
+            space.states[row * state_size + TOTAL] = 1.0
 
-    position = positions[first_token]
-    start, end = _first_visible(position, window), position + tokens
+    position, least_end = positions[first_token], 0 if causal else positions[last_token] + 1
+    start, end = _first_visible(position, window), max(position + tokens, least_end)
     for segment in range(start // SEGMENT * SEGMENT, end, SEGMENT):
         first_page, end_page = _pages_between(start, end, segment)
-        token, head, page = first_token + tokens - 1, kv_head, segment // PAGE + first_page
+        token, head, page = first_token + tokens - 1 if causal else last_token, kv_head, segment // PAGE + first_page
         for index in range(first_page, end_page + LOOKAHEAD + 1):
             if page * PAGE > positions[token]:  # the lookahead runs on into the next tasks' pages
                 head = (head + 1) % kv_heads
@@ -213,7 +233,7 @@ def attend(
         for tile in range(tiles):
             top, height = share(rows, tiles, tile)
             earliest, latest = position + top // group, position + (top + height - 1) // group
-            first_page, end_page = _pages_between(_first_visible(earliest, window), latest + 1, segment)
+            first_page, end_page = _pages_between(_first_visible(earliest, window), max(latest + 1, least_end), segment)
             origin, count = segment + first_page * PAGE, (end_page - first_page) * PAGE
             if count <= 0:
                 continue
@@ -226,7 +246,9 @@ def attend(
                     multiply_tile(space.scores + at, SEGMENT, step > 0, operands, height, 1, steps, walk, ahead)
             for row in range(height):
                 own, scores = position + (top + row) // group, space.scores + row * SEGMENT
-                _hide(scores, count, _first_visible(own, window) - origin, own + 1 - origin)
+                if softcap:
+                    _cap(scores, count, softcap / scale)
+                _hide(scores, count, _first_visible(own, window) - origin, max(own + 1, least_end) - origin)
                 weights = space.weights + row * CHUNK * pair
                 _weigh(weights, scores, count, states + row * state_size, state_size, np.float32(scale * LOG2_E))
             for at in range(0, head_size, PANEL):

@@ -3,7 +3,7 @@
 A block is [KV head, page], and a page is 16 positions of one head: their values, then their keys. Each is laid out
 as the weights of the product that reads it: values as [position, element] and keys as [element, position], with
 consecutive steps side by side where the processor multiplies pairs. Values come first because a head that does not
-fill its last panel is read past its end.
+fill its last panel is read past its end. Latent attention has its one vector in both layouts.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from greenroom.kernels.cpu.compiler import Kernel, inlined
 from greenroom.kernels.cpu.instructions import Floats, Ints, Stored, cast_like, pairing
+from greenroom.kernels.cpu.norm import normalize
 from greenroom.kernels.cpu.target import LANES
 from greenroom.kernels.cpu.vector import load_up_to, store, store_up_to
 
@@ -46,7 +47,15 @@ def value_offset(position: int, head_size: int, pair: int) -> int:
 
 
 @inlined
-def _rotate(out: Floats, head: Floats, rotation: Floats, half: int) -> None:
+def _prepare(
+    out: Floats, head: Floats, head_size: int, norm: Floats, epsilon: float, rotation: Floats, half: int
+) -> None:
+    """Norm, unless `epsilon` is negative, and rotate."""
+    if epsilon >= 0:
+        normalize(out, head, norm, head_size, epsilon, 0.0)
+        head = out
+    for at in range(2 * half, head_size, LANES):
+        store_up_to(out + at, head_size - at, load_up_to(head + at, head_size - at, 0.0))
     for at in range(0, half, LANES):
         count = half - at
         cos, sin = load_up_to(rotation + at, count, 0.0), load_up_to(rotation + half + at, count, 0.0)
@@ -71,7 +80,6 @@ def rotate_and_store(
     scratch: Floats,
     queries: Floats,
     qkv: Floats,
-    rotations: Floats,
     cache: Stored,
     positions: Ints,
     slots: Ints,
@@ -81,21 +89,29 @@ def rotate_and_store(
     kv_heads: int,
     block_pages: int,
     head_size: int,
+    rotations: Floats,
+    half: int,
+    norms: Floats,
+    epsilon: float,
+    latent: int,
 ) -> None:
-    row, rotation = qkv + token * (heads + 2 * kv_heads) * head_size, rotations + positions[token] * head_size
+    row = qkv + token * (heads + (2 - latent) * kv_heads) * head_size
+    rotation = rotations + positions[token] * 2 * half
     for head in range(heads):
-        _rotate(queries + (token * heads + head) * head_size, row + head * head_size, rotation, head_size // 2)
+        query = queries + (token * heads + head) * head_size
+        _prepare(query, row + head * head_size, head_size, norms, epsilon, rotation, half)
     blocks, pair = block_table + slots[token] * table_stride, pairing(cache)
     page_number, position = divmod(positions[token], PAGE)
     rounded = cast_like(scratch + head_size, cache)
     for head in range(kv_heads):
         page = cache + page_offset(blocks, page_number, head, kv_heads, block_pages, head_size)
         key, value = page + PAGE * head_size + position * pair, page + value_offset(position, head_size, pair)
-        _rotate(scratch, row + (heads + head) * head_size, rotation, head_size // 2)
+        _prepare(scratch, row + (heads + head) * head_size, head_size, norms + head_size, epsilon, rotation, half)
         _round(rounded, scratch, head_size)
         for step in range(head_size // pair):
             for at in range(pair):
                 key[step * PAGE * pair + at] = rounded[step * pair + at]
-        _round(rounded, row + (heads + kv_heads + head) * head_size, head_size)
+        if not latent:
+            _round(rounded, row + (heads + kv_heads + head) * head_size, head_size)
         for at in range(head_size):
             value[at * pair] = rounded[at]

@@ -11,9 +11,21 @@ from greenroom.kernels.cpu.compiler import Kernel, inlined
 from greenroom.kernels.cpu.instructions import Floats, Ints, Operands, Stored, Vector, cast_like, is_given, pairing
 from greenroom.kernels.cpu.target import LANES, TILE_ROWS
 from greenroom.kernels.cpu.tile import CHUNK, PANEL, Walk, multiply_tile, one_run, share, stage_row
-from greenroom.kernels.cpu.vector import LOG2_E, exp2, load, load_up_to, store_up_to
+from greenroom.kernels.cpu.vector import (
+    LOG2_E,
+    exp2,
+    load,
+    load_up_to,
+    maximum,
+    minimum,
+    multiply_add,
+    splat,
+    store,
+    store_up_to,
+    where,
+)
 
-UNGATED, SILU, GELU_TANH = range(3)
+PLAIN, SILU, GELU, GELU_TANH, CLAMPED_SILU = range(5)
 # A task takes one panel through this many rows at most, whose operands stay cached for the next panel.
 BLOCK_ROWS = 192
 SCRATCH = BLOCK_ROWS * PANEL
@@ -23,6 +35,8 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 def pack(weight: Tensor, gated: bool) -> Tensor:
     """If `gated`, a panel is a vector of gate columns and the vector of up columns that they multiply."""
+    if weight.dim() == 3:
+        return torch.stack([pack(expert, gated) for expert in weight])
     parts, pair = 2 if gated else 1, target.pairing(weight.dtype)
     columns = PANEL // parts
     weight = weight.unflatten(0, (parts, -1))
@@ -45,33 +59,90 @@ def embed(token: int, scratch: Floats, out: Floats, ids: Ints, weights: Stored, 
 
 
 @Kernel
-def stage(row: int, scratch: Floats, operands: Operands, x: Floats, rows: int, width: int) -> None:
-    stage_row(x + row * width, width, operands, row, rows)
+def group(_: int, scratch: Floats, order: Ints, starts: Ints, choices: Ints, pairs: int, experts: int) -> None:
+    """A counting sort."""
+    places = cast_like(scratch, starts)
+    for expert in range(experts + 1):
+        places[expert] = 0
+    for pair in range(pairs):
+        places[choices[pair] if 0 <= choices[pair] < experts else experts] += 1
+    starts[0] = 0
+    for expert in range(experts + 1):
+        starts[expert + 1], places[expert] = starts[expert] + places[expert], starts[expert]
+    for pair in range(pairs):
+        expert = choices[pair] if 0 <= choices[pair] < experts else experts
+        order[places[expert]] = pair
+        places[expert] += 1
+
+
+@Kernel
+def mix(token: int, _: Floats, out: Floats, pairs: Floats, weights: Floats, choices: int, width: int) -> None:
+    for at in range(0, width, LANES):
+        total = splat(0.0)
+        for pair in range(token * choices, (token + 1) * choices):
+            total = multiply_add(load_up_to(pairs + pair * width + at, width - at, 0.0), weights[pair], total)
+        store_up_to(out + token * width + at, width - at, total)
+
+
+@Kernel
+def stage(row: int, _: Floats, operands: Operands, x: Floats, rows: int, width: int, order: Ints, repeats: int) -> None:
+    stage_row(x + (order[row] // repeats if is_given(order) else row) * width, width, operands, row, rows)
+
+
+@inlined
+def _gelu(x: Vector) -> Vector:
+    """By the error function of Abramowitz and Stegun, 7.1.26, which is within 2e-7."""
+    t = splat(1.0) / (maximum(x, x * -1.0) * (0.3275911 / math.sqrt(2)) + 1.0)
+    series = (((t * 1.061405429 - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t + 0.254829592
+    tail = series * t * exp2(x * x * (-LOG2_E / 2)) * 0.5
+    return x * where(x > 0.0, splat(1.0) - tail, tail)
 
 
 @inlined
 def _activate(x: Vector, activation: int) -> Vector:
-    """Both activations are x * sigmoid(something)."""
-    inner = x if activation == SILU else (x * x * 0.044715 + 1.0) * x * _GELU_SLOPE
+    if activation == PLAIN:
+        return x
+    if activation == GELU:
+        return _gelu(x)
+    inner = x  # the others are x * sigmoid(something)
+    if activation == GELU_TANH:
+        inner = (x * x * 0.044715 + 1.0) * x * _GELU_SLOPE
+    elif activation == CLAMPED_SILU:
+        x = minimum(x, 7.0)
+        inner = x * 1.702
     return x / (exp2(inner * -LOG2_E) + 1.0)
 
 
 @inlined
-def _biased(sums: Floats, bias: Floats, column: int, count: int) -> Vector:
-    return load(sums) + load_up_to(bias + column, count, 0.0) if is_given(bias) else load(sums)
+def _add_panel(sums: Floats, terms: Floats, panel: int, width: int, gated: int) -> None:
+    for half in range(2):
+        column = panel * LANES if gated else panel * PANEL + half * LANES
+        own = load_up_to(terms + gated * half * width + column, width - column, 0.0)
+        store(sums + half * LANES, load(sums + half * LANES) + own)
 
 
 @inlined
-def _finish_row(out: Floats, sums: Floats, bias: Floats, panel: int, width: int, activation: int) -> None:
-    if activation == UNGATED:
-        for at in range(0, PANEL, LANES):
-            column = panel * PANEL + at
-            store_up_to(out + column, width - column, _biased(sums + at, bias, column, width - column))
-    else:
-        column = panel * LANES
-        gate = _biased(sums, bias, column, width - column)
-        up = _biased(sums + LANES, bias, width + column, width - column)
-        store_up_to(out + column, width - column, _activate(gate, activation) * up)
+def _finish_row(out: Floats, sums: Floats, panel: int, width: int, activation: int, gated: int) -> None:
+    for half in range(2 - gated):
+        column = panel * LANES if gated else panel * PANEL + half * LANES
+        result = _activate(load(sums + half * LANES), activation)
+        if gated:
+            up = load(sums + LANES)
+            result *= minimum(maximum(up, -7.0), 7.0) + 1.0 if activation == CLAMPED_SILU else up
+        store_up_to(out + column, width - column, result)
+
+
+@inlined
+def _find_block(block: int, rows: int, starts: Ints, experts: int) -> tuple[int, int, int]:
+    """A block's expert, first row and row count, which may be 0."""
+    for expert in range(experts + 1):
+        start, count = (starts[expert], starts[expert + 1] - starts[expert]) if is_given(starts) else (0, rows)
+        blocks = -(-count // BLOCK_ROWS)
+        if block < blocks:
+            first, size = share(count, blocks, block)
+            return expert, start + first, size
+        block -= blocks
+    return 0, 0, 0
 
 
 @Kernel
@@ -82,19 +153,31 @@ def multiply(
     operands: Operands,
     weights: Stored,
     bias: Floats,
+    addend: Floats,
     rows: int,
     width: int,
     panels: int,
     steps: int,
     activation: int,
+    gated: int,
+    order: Ints,
+    starts: Ints,
+    experts: int,
 ) -> None:
-    """One task is one panel for one block of rows. `width` is that of `out`."""
+    """One task is one panel for one block of rows. `width` is that of `out`. A lone matrix has no `order`."""
     block, panel = divmod(task, panels)
-    first_row, block_rows = share(rows, -(-rows // BLOCK_ROWS), block)
-    tiles, pair = -(-block_rows // TILE_ROWS), pairing(weights)
+    expert, first_row, block_rows = _find_block(block, rows, starts, experts)
+    if expert == experts or block_rows == 0:
+        for row in range(first_row, first_row + block_rows):
+            store(sums, 0.0)
+            store(sums + LANES, 0.0)
+            _finish_row(out + order[row] * width, sums, panel, width, PLAIN, gated)
+        return
+    tiles, pair, outputs = -(-block_rows // TILE_ROWS), pairing(weights), width << gated
     stride = PANEL * pair
+    weights += (expert * panels + panel) * steps * stride
     for first_step in range(0, steps, CHUNK):
-        chunk, chunk_steps = weights + (panel * steps + first_step) * stride, min(CHUNK, steps - first_step)
+        chunk, chunk_steps = weights + first_step * stride, min(CHUNK, steps - first_step)
         walk = Walk(chunk, one_run(), stride, LANES * pair)
         # The tiles take turns to prefetch the next chunk, so that memory is busy all the time they compute.
         upcoming, pace = chunk + (CHUNK * stride if tiles > 1 else _LOOKAHEAD), -(-stride // tiles)
@@ -103,6 +186,10 @@ def multiply(
             own = operands + (first_step * rows + (first_row + top) * CHUNK) * pair
             ahead = Walk(upcoming + tile * chunk_steps * pace, one_run(), pace, LANES * pair)
             multiply_tile(sums + top * PANEL, PANEL, first_step > 0, own, height, 1, chunk_steps, walk, ahead)
-            if first_step + CHUNK >= steps:
-                for row in range(top, top + height):
-                    _finish_row(out + (first_row + row) * width, sums + row * PANEL, bias, panel, width, activation)
+            for row in range(top, top + height if first_step + CHUNK >= steps else top):
+                place = order[first_row + row] if is_given(order) else first_row + row
+                if is_given(bias):
+                    _add_panel(sums + row * PANEL, bias + expert * outputs, panel, width, gated)
+                if is_given(addend):
+                    _add_panel(sums + row * PANEL, addend + place * outputs, panel, width, gated)
+                _finish_row(out + place * width, sums + row * PANEL, panel, width, activation, gated)

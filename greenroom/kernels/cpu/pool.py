@@ -28,9 +28,10 @@ SPIN_NANOSECONDS = 200_000
 # The shared state is rows of 64-bit words, far enough apart not to share cache lines: a header, then the seats.
 ROW = 16
 JOB, PROGRESS, STOPPED = range(3)
+THREADS, SCRATCH, SCRATCH_STRIDE = range(8, 11)
 UNCLAIMED, END, ASLEEP, SEMAPHORE = range(4)
 # A job is these words, then the kernel's arguments.
-STATE, FUNCTION, TASKS, THREADS, SCRATCH, SCRATCH_STRIDE, ARGUMENTS = range(7)
+FUNCTION, TASKS, SHARED, ARGUMENT_BYTES, ARGUMENTS = range(5)
 _pack_job = struct.Struct(f"{ARGUMENTS}q").pack
 
 
@@ -122,17 +123,19 @@ def _work(state: Longs, thread: int, threads: int) -> None:
             if left <= 0:
                 break
             job = _pointer(state[JOB])  # only now is it sure to be current, and to stay so until we report
-            _call(job[FUNCTION], seat[END] - left, job[SCRATCH] + thread * job[SCRATCH_STRIDE], job + ARGUMENTS)
+            _call(job[FUNCTION], seat[END] - left, state[SCRATCH] + thread * state[SCRATCH_STRIDE], job + ARGUMENTS)
             finished += 1
     if finished and _fetch_and_add(state + PROGRESS, finished) + finished > 0:
         _wake(_seat(state, 0))
 
 
-def _launch(job: Longs) -> None:
-    state, tasks, threads = _pointer(job[STATE]), job[TASKS], job[THREADS]
+@inlined
+def _do(state: Longs, job: Longs) -> None:
+    tasks = job[TASKS]
+    threads = min(state[THREADS], tasks) if job[SHARED] else 1
     if threads <= 1:
         for task in range(tasks):
-            _call(job[FUNCTION], task, job[SCRATCH], job + ARGUMENTS)
+            _call(job[FUNCTION], task, state[SCRATCH], job + ARGUMENTS)
         return
     state[JOB], state[PROGRESS] = _address(job), 1 - tasks
     for thread in range(threads):
@@ -142,6 +145,13 @@ def _launch(job: Longs) -> None:
         _wake(seat)
     _work(state, 0, threads)
     _wait_until_positive(state + PROGRESS, state, 0)
+
+
+def _launch(state: Longs, job: Longs, size: int) -> None:
+    end = _address(job) + size
+    while _address(job) < end:
+        _do(state, job)
+        job += ARGUMENTS + job[ARGUMENT_BYTES] // 8
 
 
 def _help(state: Longs, thread: int, threads: int) -> None:
@@ -172,15 +182,18 @@ def _stop(state: Tensor, helpers: list[threading.Thread]) -> None:
 class Pool:
     """The calling thread and `threads - 1` helpers. It runs one job at a time, without the GIL."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, scratch_floats: int) -> None:
+        if threads < 1:
+            raise ValueError(f"At least one thread is needed, not {threads}.")
+        self.threads, self.scratch_floats = threads, 0
         self._state = torch.zeros(threads + 1, ROW, dtype=torch.int64)
         self._state_address = self._state.data_ptr()
         for seat in self._state[1:]:
             _libc.sem_init(_semaphore(seat), 0, 0)
-        self._scratch_stride = 0
-        self.reserve(1)
-        self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_compiled(_launch).address)
+        self._state[0, THREADS] = threads
+        self.reserve(scratch_floats)
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
+        self._launch = signature(_compiled(_launch).address)
         serve = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_compiled(_help).address)
         helpers = [
             threading.Thread(target=serve, args=(self._state_address, thread, threads), name="kernels", daemon=True)
@@ -192,13 +205,17 @@ class Pool:
 
     def reserve(self, floats: int) -> None:
         """Give each thread at least this much scratch memory."""
-        if 4 * floats > self._scratch_stride:
-            self._scratch = torch.empty(self.threads, (floats + 1023) // 1024 * 1024, dtype=torch.float32)
-            self._scratch_address, self._scratch_stride = self._scratch.data_ptr(), self._scratch[0].nbytes
+        if floats > self.scratch_floats:
+            self.scratch_floats = (floats + 1023) // 1024 * 1024
+            self._scratch = torch.empty(self.threads, self.scratch_floats, dtype=torch.float32)
+            self._state[0, SCRATCH], self._state[0, SCRATCH_STRIDE] = self._scratch.data_ptr(), 4 * self.scratch_floats
 
-    def run(self, kernel: Kernel, dtype: torch.dtype, tasks: int, shared: bool, *arguments: Any) -> None:
-        """Do tasks 0 to `tasks - 1`, on the calling thread alone unless `shared`."""
-        threads = min(self.threads, tasks) if shared else 1
-        function = kernel.address(dtype)
-        job = _pack_job(self._state_address, function, tasks, threads, self._scratch_address, self._scratch_stride)
-        self._launch(job + kernel.pack(*arguments))
+    def run(self, jobs: bytes) -> None:
+        """Do one job, or several that are joined, in order."""
+        self._launch(self._state_address, jobs, len(jobs))
+
+
+def make_job(kernel: Kernel, dtype: torch.dtype, tasks: int, shared: bool, *arguments: Any) -> bytes:
+    """Tasks 0 to `tasks - 1`, for the calling thread alone unless `shared`."""
+    packed = kernel.pack(*arguments)
+    return _pack_job(kernel.address(dtype), tasks, shared, len(packed)) + packed

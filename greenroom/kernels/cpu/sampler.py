@@ -26,6 +26,7 @@ from greenroom.kernels.cpu.vector import (
     splat,
     splat_word,
     store,
+    store_up_to,
     sum_lanes,
     to_floats,
     where,
@@ -193,7 +194,15 @@ def sample(
         count = _gather(values, logits, size, floor)
     if top_p < 1:
         floor = _top_p_floor(values, weights, count, top_p, floor, peak, scale)
-    out[row] = _draw(logits, size, floor, peak, temperature, scale, seeds[slot], lengths[slot])
+    out[row] = _draw(logits, size, floor, peak, temperature, scale, seeds[slot], lengths[row])
+
+
+@Kernel
+def forbid(index: int, _: Floats, logits: Floats, size: int, rows: Ints, masks: Ints, mask_stride: int) -> None:
+    logits, masks = logits + rows[index] * size, masks + index * mask_stride
+    for at in range(0, size, LANES):
+        allowed = to_floats(splat_word(masks[at // 32]) >> lane_numbers() + at % 32 << 31) > 0.0
+        store_up_to(logits + at, size - at, where(allowed, _logits_at(logits, at, size), -np.inf))
 
 
 @Kernel
@@ -216,11 +225,11 @@ def penalize(
     if repetition == 1 and frequency == 0 and presence == 0:
         return
     logits, tokens, counts = logits + row * size, tokens + slot * tokens_stride, cast_like(scratch, tokens)
-    for at in range(lengths[slot]):
+    for at in range(lengths[row]):
         counts[tokens[at]] = 0
-    for at in range(prompt_lengths[slot], lengths[slot]):
+    for at in range(prompt_lengths[slot], lengths[row]):
         counts[tokens[at]] += 1
-    for at in range(lengths[slot]):
+    for at in range(lengths[row]):
         token = tokens[at]
         count, counts[token] = counts[token], -1  # a token is penalized once
         if count >= 0:
