@@ -6,6 +6,7 @@ every launch stalls until each thread has had its turn on a core that it may sha
 """
 
 import ctypes
+import math
 import struct
 import threading
 import time
@@ -13,14 +14,15 @@ import weakref
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from torch import Tensor
 
 from greenroom.kernels.cpu.compiler import Kernel, compile_function, inlined
 from greenroom.kernels.cpu.instructions import I32, I64, Longs, Pointer, PointerType, call, instruction
+from greenroom.kernels.cpu.tile import CACHE_LINE
 
 # Long enough to bridge the Python between two kernels, since waking a thread takes tens of microseconds.
 SPIN_NANOSECONDS = 200_000
@@ -166,11 +168,11 @@ _compiled = cache(compile_function)
 _libc = ctypes.CDLL(None)
 
 
-def _semaphore(seat: Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(seat[SEMAPHORE].data_ptr())
+def _semaphore(seat: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(seat[SEMAPHORE:].ctypes.data)
 
 
-def _stop(state: Tensor, helpers: list[threading.Thread]) -> None:
+def _stop(state: np.ndarray, helpers: list[threading.Thread]) -> None:
     state[0, STOPPED] = 1
     for seat, helper in zip(state[2:], helpers, strict=True):
         while helper.is_alive():
@@ -179,15 +181,24 @@ def _stop(state: Tensor, helpers: list[threading.Thread]) -> None:
             helper.join(0.01)
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Memory that starts on a cache line."""
+    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw.data, -raw.ctypes.data % CACHE_LINE)
+
+
 class Pool:
-    """The calling thread and `threads - 1` helpers. It runs one job at a time, without the GIL."""
+    """The calling thread and `threads - 1` helpers. It runs one job at a time, without the GIL.
+
+    Its memory is numpy's: a step that is being recorded would take in torch operations on it, and replay them.
+    """
 
     def __init__(self, threads: int, scratch_floats: int) -> None:
         if threads < 1:
             raise ValueError(f"At least one thread is needed, not {threads}.")
         self.threads, self.scratch_floats = threads, 0
-        self._state = torch.zeros(threads + 1, ROW, dtype=torch.int64)
-        self._state_address = self._state.data_ptr()
+        self._state = aligned_zeros((threads + 1, ROW), np.int64)
+        self._state_address = self._state.ctypes.data
         for seat in self._state[1:]:
             _libc.sem_init(_semaphore(seat), 0, 0)
         self._state[0, THREADS] = threads
@@ -207,8 +218,8 @@ class Pool:
         """Give each thread at least this much scratch memory."""
         if floats > self.scratch_floats:
             self.scratch_floats = (floats + 1023) // 1024 * 1024
-            self._scratch = torch.empty(self.threads, self.scratch_floats, dtype=torch.float32)
-            self._state[0, SCRATCH], self._state[0, SCRATCH_STRIDE] = self._scratch.data_ptr(), 4 * self.scratch_floats
+            self._scratch = aligned_zeros((self.threads, self.scratch_floats), np.float32)
+            self._state[0, SCRATCH], self._state[0, SCRATCH_STRIDE] = self._scratch.ctypes.data, 4 * self.scratch_floats
 
     def run(self, jobs: bytes) -> None:
         """Do one job, or several that are joined, in order."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from greenroom.kernels.cpu.tile import CACHE_LINE
+from greenroom.kernels.cpu.pool import aligned_zeros
 
 
 class Arena:
@@ -24,8 +24,8 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size.bit_length()]
-        buffer = free.pop() if free else np.zeros((1 << size.bit_length()) + CACHE_LINE, np.uint8)
-        array = np.ndarray(shape, str(dtype).removeprefix("torch."), buffer.data, -buffer.ctypes.data % CACHE_LINE)
+        buffer = free.pop() if free else aligned_zeros((1 << size.bit_length(),), np.uint8)
+        array = np.ndarray(shape, str(dtype).removeprefix("torch."), buffer.data)
         weakref.finalize(array, free.append, buffer)  # it lives as long as the tensor, or any view of that
         return torch.from_numpy(array)
 
