@@ -35,7 +35,24 @@ def parse_size(text: str) -> int | str:
     return -1 if text in ("auto", "-1") else text
 
 
-class EngineConfig(Struct, kw_only=True, frozen=True):
+class Settings(Struct, kw_only=True, frozen=True):
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        unknown = settings.keys() - set(cls.__struct_fields__)
+        if unknown:
+            raise ConfigError(f"Greenroom has no setting {', '.join(sorted(unknown))}")
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()
+        }
+        sizes = {name: parse_size(settings[name]) for name in SIZES if isinstance(settings.get(name), str)}
+        try:
+            return checked(settings | sizes, cls)
+        except RequestError as error:
+            name = error.param or ""
+            raise ConfigError(str(error).replace(f"`{name}`", f"{flag(name)} {settings.get(name)!r}")) from None
+
+
+class EngineConfig(Settings, kw_only=True, frozen=True):
     """The settings that `LLM` shares with `greenroom serve`."""
 
     model: Annotated[Text, about("A Hugging Face name or a folder")]
@@ -44,10 +61,16 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     chat_template: Annotated[Text | None, about("A Jinja file, or its text, in place of the model's template")] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        about("The type of the weights and the KV cache; auto is the checkpoint's"),
+        about("The type of the weights; auto is the checkpoint's"),
     ] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
-    kernels: Annotated[Literal["cpu", "reference"], about("reference is plain torch: slow, for comparison")] = "cpu"
+    kernels: Annotated[
+        Literal["auto", "cpu", "triton", "reference"],
+        about("auto is triton if there is a GPU, else cpu; reference is plain torch on the CPU: slow, for comparison"),
+    ] = "auto"
+    batch_invariant: Annotated[
+        bool, about("On a GPU, give a request the same bits whatever shares its batch; a CPU always does")
+    ] = False
     enforce_eager: Annotated[bool, about("Launch kernels one by one, and never replay a step as a graph")] = False
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
@@ -65,17 +88,26 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
+    device_ids: Annotated[
+        list[Annotated[int, Meta(ge=0)]] | None, about("The GPUs to use, in order, of those that are visible")
+    ] = None
     numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
     kv_cache_memory_bytes: Annotated[
-        Positive | None, about("KV cache per rank; unset, the ranks share half of the memory that is left")
+        Positive | None, about("KV cache per rank; unset, it follows from the memory that is left")
     ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), about("The share of each GPU's memory for weights, activations and the KV cache")
+    ] = 0.92
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], about("fp8, for GPUs, halves the KV cache's bytes; auto is --dtype")
+    ] = "auto"
     block_size: Annotated[int, Meta(ge=16, le=1024, multiple_of=16), about("Tokens per KV block")] = 16
     enable_prefix_caching: Annotated[bool, about("Reuse the KV of earlier requests' prefixes")] = True
     enable_chunked_prefill: Annotated[bool, about("Spread a long prompt over several steps")] = True
-    max_num_seqs: Annotated[int, Meta(ge=1, le=16384), about("Most sequences running on a rank")] = 128
+    max_num_seqs: Annotated[int, Meta(ge=1, le=16384), about("Most sequences running on a rank")] = 256
     max_num_batched_tokens: Annotated[
         int, Meta(ge=1, le=2**20), about("Most tokens in a step; fewer are taken where steps would be slow")
-    ] = 2048
+    ] = 8192
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], about("priority serves the lowest `priority` first, preempting if need be")
     ] = "fcfs"
@@ -85,25 +117,14 @@ class EngineConfig(Struct, kw_only=True, frozen=True):
     ] = 5
     failover_timeout: Annotated[Seconds, about("Seconds that a request waits while no rank can take it")] = 120
     step_timeout: Annotated[Seconds, about("Seconds after which a step counts as hung")] = 300
+    profile_steps: Annotated[
+        bool, about("Log where each step's time goes. Kernels then run one by one, which is slower")
+    ] = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least that is logged")] = "info"
 
-    @classmethod
-    def of(cls, settings: dict[str, Any]) -> Self:
-        unknown = settings.keys() - set(cls.__struct_fields__)
-        if unknown:
-            raise ConfigError(f"Greenroom has no setting {', '.join(sorted(unknown))}")
-        settings = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()
-        }
-        sizes = {name: parse_size(settings[name]) for name in SIZES if isinstance(settings.get(name), str)}
-        try:
-            config = checked(settings | sizes, cls)
-        except RequestError as error:
-            name = error.param or ""
-            raise ConfigError(str(error).replace(f"`{name}`", f"{flag(name)} {settings.get(name)!r}")) from None
-        if config.max_model_len in (0, 1):
+    def __post_init__(self) -> None:
+        if self.max_model_len in (0, 1):
             raise ConfigError("--max-model-len must be at least 2, for one token in and one out")
-        return config
 
 
 class ServerConfig(EngineConfig, kw_only=True, frozen=True):

@@ -33,6 +33,11 @@ class CacheGroup(Record):
     blocks: int
 
 
+class Gpu(Record):
+    device: str
+    node: int  # NUMA; negative if unknown
+
+
 class ModelInfo(Tagged):
     folder: str
     tokenizer_folder: str
@@ -44,7 +49,8 @@ class ModelInfo(Tagged):
     sampling_defaults: dict[str, Any]
     max_output: int
     cache_groups: list[CacheGroup]
-    max_ranks: int  # that the memory allows
+    max_ranks: int  # that the memory or the GPUs allow
+    gpus: list[Gpu]  # none if it runs on the CPU
 
 
 # Between the supervisor and the others
@@ -54,6 +60,7 @@ class Placement(Tagged):
     node: int
     cpus: list[int]
     threads: int
+    device: str
 
 
 class Heartbeat(Tagged):

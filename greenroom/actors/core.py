@@ -7,6 +7,7 @@ import msgspec
 
 from greenroom.actors import board as metrics
 from greenroom.actors.base import Actor, Context
+from greenroom.actors.stopwatch import Stopwatch
 from greenroom.engine.pacing import Pacer
 from greenroom.engine.scheduler import Scheduler
 from greenroom.errors import PeerGoneError
@@ -40,6 +41,13 @@ class EngineCore(Actor):
         self.loop.add_reader(results.written, self._take_results)
         for link in plans:
             self.loop.add_reader(link.tether, self.end, PeerGoneError("its worker has exited"))
+        if self.config.profile_steps:
+            stopwatch = Stopwatch()
+            stopwatch.watch(self._scheduler, add="schedule", plan="schedule", complete="output")
+            stopwatch.watch(self._plans, post="transfer")
+            stopwatch.watch(self._results, poll="transfer")
+            stopwatch.watch(self._mailbox, send="transfer")
+            stopwatch.count_steps(self._scheduler, "complete")
 
     def receive(self, message: Message, sender: str) -> None:
         match message:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,12 @@ def available_memory(root: Path = Path("/")) -> int:
         limits = (_read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         rooms += (int(limit) - used for limit in limits if limit.isdigit())
     return max(0, min(rooms))
+
+
+def allow_most_files() -> None:
+    """Each connection takes one."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -2,18 +2,23 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 import psutil
 
 from greenroom.actors.machine import Topology
-from greenroom.messages import Placement
+from greenroom.messages import Gpu, Placement
 
 
-def plan_placement(topology: Topology, workers: int) -> list[Placement]:
-    """Workers go round the nodes and split each one's cores. A worker's node does not depend on their number."""
+def plan_placement(topology: Topology, workers: int, gpus: Sequence[Gpu] = ()) -> list[Placement]:
+    """Workers go to their GPUs' nodes, or else round the nodes, and split each one's cores.
+
+    A worker's node does not depend on their number.
+    """
     nodes: list[int] = []
-    for _ in range(workers):
-        nodes.append(min(topology.nodes, key=lambda node: (nodes.count(node) / len(topology.nodes[node]), node)))
+    for worker in range(workers):
+        emptiest = min(topology.nodes, key=lambda node: (nodes.count(node) / len(topology.nodes[node]), node))
+        nodes.append(gpus[worker].node if gpus and gpus[worker].node in topology.nodes else emptiest)
     placements = []
     for worker, node in enumerate(nodes):
         cores, sharing, place = topology.nodes[node], nodes.count(node), nodes[:worker].count(node)
@@ -22,7 +27,8 @@ def plan_placement(topology: Topology, workers: int) -> list[Placement]:
         else:
             own = cores[place * len(cores) // sharing : (place + 1) * len(cores) // sharing]
         threads = max(1, int(min(len(own), topology.quota / workers)))
-        placements.append(Placement(node, sorted(cpu for core in own for cpu in core), threads))
+        cpus = sorted(cpu for core in own for cpu in core)
+        placements.append(Placement(node, cpus, threads, gpus[worker].device if gpus else "cpu"))
     return placements
 
 

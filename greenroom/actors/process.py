@@ -8,6 +8,7 @@ supervisor: a socket whose end tells the supervisor of the child's death, and ki
 import asyncio
 import contextlib
 import ctypes
+import faulthandler
 import fcntl
 import gc
 import importlib
@@ -145,6 +146,7 @@ def _live(lifeline: Descriptor, entry: str, context: Context, arguments: dict[st
         os._exit(0)  # without waiting for threads
 
     _die_with_peer(lifeline)
+    faulthandler.enable(all_threads=False)
     title = context.name.partition(".")[0]
     setproctitle(f"greenroom: {title}")
     start_logging(title, context.config.log_level)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import resource
 import signal
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 from greenroom.actors.base import SUPERVISOR, TICK_SECONDS
 from greenroom.actors.blame import FatalStep
 from greenroom.actors.board import Board
-from greenroom.actors.machine import read_topology
+from greenroom.actors.machine import allow_most_files, read_topology
 from greenroom.actors.mailbox import Mailbox
 from greenroom.actors.placement import plan_placement
 from greenroom.actors.process import Launcher
@@ -37,8 +36,7 @@ class Supervisor:
         listener: Descriptor | None,
     ) -> None:
         """Without a `listener` there are no API servers, and a front end joins from outside."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each connection
+        allow_most_files()
         self._config, self._listener = config, listener
         self._host = Host(config, directory, entries, Launcher(preload), self._announce)
         self._mailbox = Mailbox(directory, SUPERVISOR, self._receive)
@@ -140,8 +138,8 @@ class Supervisor:
     async def _scale(self, count: int) -> None:
         assert self._model
         if count > self._model.max_ranks:
-            most = self._model.max_ranks
-            raise GreenroomError(f"The memory holds {most} ranks at most; start with a lower --kv-cache-memory-bytes")
+            limit = "GPUs" if self._model.gpus else "memory at this --kv-cache-memory-bytes"
+            raise GreenroomError(f"There is room for {self._model.max_ranks} ranks at most, for lack of {limit}")
         log.info("Scaling from %d to %d ranks", len(self._ranks), count)
         for rank in self._ranks[:count]:
             await self._revive(rank)
@@ -187,14 +185,15 @@ class Supervisor:
     def _place_ranks(self, count: int) -> None:
         assert self._model
         self._most_ranks = max(self._most_ranks, count)
-        for index, placement in enumerate(plan_placement(self._topology, count)):
+        for index, placement in enumerate(plan_placement(self._topology, count, self._model.gpus)):
             if index == len(self._ranks):
                 weights = self._weights[placement.node]
                 self._ranks.append(Rank(self._host, index, self._model, self._board, weights, placement, self._blame))
                 self._keep(self._ranks[index])
             self._ranks[index].placement = placement
             cpus = ",".join(map(str, placement.cpus))
-            log.info("rank %d: NUMA node %d, CPUs %s, %d threads", index, placement.node, cpus, placement.threads)
+            engine = placement.device if self._model.gpus else f"{placement.threads} threads"
+            log.info("rank %d: NUMA node %d, CPUs %s, %s", index, placement.node, cpus, engine)
         self._send_placements()
 
     def _send_placements(self) -> None:

@@ -11,13 +11,14 @@ import torch
 from greenroom.actors.base import TICK_SECONDS, Actor, Context
 from greenroom.actors.blame import MOST_QUEUED, StepRecord
 from greenroom.actors.placement import pin_cpus, pin_memory
+from greenroom.actors.stopwatch import Stopwatch
 from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan
-from greenroom.models.loading import load_model
 from greenroom.runner.runner import Runner
 from greenroom.runner.sampler import Sampled
+from greenroom.runner.start import start_runner
 from greenroom.shm.ring import Link, RingReader, RingWriter
 from greenroom.shm.segment import Descriptor
 
@@ -64,11 +65,10 @@ class Worker(Actor):
     def _work(self) -> None:
         torch.set_num_threads(1)  # the kernels have their own threads
         with torch.inference_mode():
-            kernels = choose_kernels(self.config, self._placement.threads)
-            runner = Runner(
-                self.config, self._model, kernels, load_model(self.config, self._model, kernels, self._weights)
-            )
-            runner.warm_up()
+            kernels = choose_kernels(self.config, self._model.dtype, self._placement.device, self._placement.threads)
+            runner = start_runner(self.config, self._model, kernels, self._weights)
+            if self.config.profile_steps:
+                self._profile(runner, kernels)
             self.loop.call_soon_threadsafe(self._warm.set)
             self._run_steps(runner, kernels)
 
@@ -89,6 +89,14 @@ class Worker(Actor):
                 kernels.set_threads(self._placement.threads)
                 self._record.begin(plan)
                 queued.append(runner.sample(runner.forward(plan)))
+
+    def _profile(self, runner: Runner, kernels: Kernels) -> None:
+        stopwatch = Stopwatch(torch.cuda.synchronize) if self._model.gpus else Stopwatch()
+        stopwatch.watch(runner, forward="prepare", sample="sample")
+        stopwatch.watch(kernels, embed="embed", linear="linear", add_norm="norm", rotate_and_store="rotary")
+        stopwatch.watch(kernels, attend="attention", group="experts", grouped_linear="experts", mix="experts")
+        stopwatch.watch(self._results, send="transfer")
+        stopwatch.count_steps(self._results, "send")
 
     def _pin(self, *pins: Callable[[Placement], None]) -> None:
         for pin in pins if self.config.numa_bind else ():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
-from greenroom.config import SIZES, ServerConfig, flag
+from greenroom.config import SIZES, ServerConfig, Settings, flag
 
 # vLLM needs these to do what Greenroom always does.
 ALWAYS_ON = (
@@ -26,8 +26,8 @@ class Setting(NamedTuple):
     description: str
 
 
-def settings() -> Iterator[Setting]:
-    info = inspect.type_info(ServerConfig)
+def settings(kind_of_config: type[Settings] = ServerConfig) -> Iterator[Setting]:
+    info = inspect.type_info(kind_of_config)
     assert isinstance(info, inspect.StructType)
     for field in info.fields:
         assert isinstance(field.type, inspect.Metadata)
@@ -38,8 +38,8 @@ def settings() -> Iterator[Setting]:
         yield Setting(field.name, flags, kind, field.default, (field.type.extra_json_schema or {})["description"])
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    for name, flags, kind, default, description in settings():
+def add_settings(parser: argparse.ArgumentParser, kind_of_config: type[Settings]) -> None:
+    for name, flags, kind, default, description in settings(kind_of_config):
         options: dict[str, Any] = {}
         match kind:
             case _ if name in SIZES:
@@ -48,6 +48,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
                 options["action"] = argparse.BooleanOptionalAction
             case inspect.LiteralType(values):
                 options["choices"] = values
+            case inspect.ListType(inspect.IntType() | inspect.FloatType()):
+                options.update(type=numbers, metavar="N,N")
             case inspect.ListType():
                 options.update(nargs="+", metavar="NAME")
             case inspect.DictType():
@@ -55,13 +57,15 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             case inspect.IntType():
                 options.update(type=int, metavar="N")
             case inspect.FloatType():
-                options.update(type=float, metavar="SECONDS")
+                options.update(type=float, metavar="SECONDS" if name.endswith("timeout") else "X")
             case _:
                 options["metavar"] = "TEXT"
         shown = "" if default in (None, msgspec.NODEFAULT) else f" (default: {default})"
         parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=description + shown, **options)
-    for name in ALWAYS_ON:
-        parser.add_argument(name, action="store_true", dest="ignored", help=argparse.SUPPRESS)
+
+
+def numbers(text: str) -> list[float]:
+    return [int(word) if word.isdigit() else float(word) for word in text.split(",")]
 
 
 def json_object(text: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import re
 import sys
 
 from greenroom import __version__
-from greenroom.cli.flags import add_settings
+from greenroom.bench.settings import BenchSettings
+from greenroom.cli.flags import ALWAYS_ON, add_settings
 from greenroom.config import ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
 
@@ -19,7 +20,14 @@ def make_parser() -> argparse.ArgumentParser:
         "serve", help="serve a model", usage="greenroom serve MODEL [flags]", allow_abbrev=False
     )
     serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="A Hugging Face name or a folder")
-    add_settings(serve)
+    add_settings(serve, ServerConfig)
+    for name in ALWAYS_ON:
+        serve.add_argument(name, action="store_true", dest="ignored", help=argparse.SUPPRESS)
+    bench = commands.add_parser(
+        "bench", help="measure OpenAI-compatible servers", usage="greenroom bench [URL ...] [flags]", allow_abbrev=False
+    )
+    bench.add_argument("urls", nargs="*", metavar="URL", help="Servers to load in turn; unset, port 8000 here")
+    add_settings(bench, BenchSettings)
     scale = commands.add_parser("scale", help="change a running server's number of ranks", allow_abbrev=False)
     scale.add_argument("ranks", type=int, metavar="N")
     restart = commands.add_parser("restart", help="restart a running server's ranks, one at a time", allow_abbrev=False)
@@ -42,11 +50,19 @@ def main() -> None:
         _run(vars(parsed))
     except GreenroomError as error:
         sys.exit(f"greenroom: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _run(given: dict) -> None:
     # The commands are imported as needed, so that --help and mistakes are answered at once.
     command = given.pop("command")
+    if command == "bench":
+        from greenroom.cli.bench import bench
+
+        given.setdefault("api_key", os.environ.get("OPENAI_API_KEY") or None)
+        bench(given.pop("urls"), BenchSettings.of(given))
+        return
     given["admin_key"] = given.get("admin_key") or os.environ.get("GREENROOM_ADMIN_KEY") or None
     if command == "serve":
         from greenroom.cli.serve import serve

@@ -8,18 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from transformers import PreTrainedConfig
 
 from greenroom.actors.base import Actor
-from greenroom.actors.machine import available_memory, read_topology
-from greenroom.actors.placement import plan_placement
-from greenroom.config import MAX_RANKS, EngineConfig
-from greenroom.engine.sizing import size_groups
+from greenroom.actors.gpus import find_gpus
+from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, RequestError, checked
+from greenroom.frontend.capacity import fit_cache
 from greenroom.frontend.tokenizer import Chat, ChatMessage, Tokenizer
 from greenroom.kernels.choice import choose_kernels
-from greenroom.logs import log
 from greenroom.messages import ModelInfo
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
@@ -27,9 +24,6 @@ from greenroom.models.hub import SETTINGS_FILES, fetch
 from greenroom.models.loading import declare_model, read_config
 from greenroom.sampling import SamplingParams
 
-GIB = 1 << 30
-RANK_BYTES, OTHER_BYTES = GIB // 4, GIB // 4  # what a rank's processes, and all the others, take as they run
-CACHE_SHARE = 0.5
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
 SAMPLING_KEYS = (
     "temperature",
@@ -48,6 +42,7 @@ class Inspector(Actor):
 
 
 def inspect_model(config: EngineConfig) -> ModelInfo:
+    gpus = find_gpus(config)
     folder = fetch(config.model, config.revision, SETTINGS_FILES)
     settings = read_config(folder)
     tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
@@ -61,35 +56,12 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     dtype = DTYPE_NAMES.get(config.dtype, config.dtype)
     if dtype == "auto":
         dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
-    build = Builder(choose_kernels(config, 1), getattr(torch, dtype), max_len=1)
+    build = Builder(config, choose_kernels(config, dtype, "meta" if gpus else "cpu"), dtype, max_len=1)
     declare_model(build, settings, checkpoint)
-
-    room = _room_for_ranks(config, build.weight_bytes)
-    memory = _cache_memory(config, room)
-    most_tokens = 1 << 26 if config.kv_cache_memory_bytes else max(128, config.max_num_seqs) * max_len
-    block_bytes = build.block_bytes(config.block_size)
-    groups, tokens = size_groups(config, build.windows, block_bytes, memory, most_tokens)
-    if tokens < max_len:
-        if tokens == 0 or (config.max_model_len or 0) > 0:
-            raise ConfigError(
-                f"A rank's KV cache of {memory / GIB:.3g} GiB holds {tokens} tokens, but a request may have {max_len}. "
-                "Lower --max-model-len, or raise --kv-cache-memory-bytes"
-            )
-        log.warning("Requests are limited to %d tokens, not %d, because the KV cache holds no more", tokens, max_len)
-        max_len = tokens
-    if not config.enable_chunked_prefill and config.max_num_batched_tokens < max_len:
-        raise ConfigError(
-            f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {max_len}"
-        )
-    cache_bytes = sum(group.blocks * size for group, size in zip(groups, block_bytes, strict=True))
-    log.info(
-        "%s: %.2f GiB of %s weights; per rank, a KV cache of %.2f GiB for %d tokens",
-        config.model, build.weight_bytes / GIB, dtype, cache_bytes / GIB, tokens,
-    )  # fmt: skip
     eos = [_generation_config(folder).get("eos_token_id", settings.eos_token_id), tokenizer.pretrained.eos_token_id]
     eos_ids = {token for ids in eos for token in (ids if isinstance(ids, list) else [ids])}
     capped = "max_new_tokens" in (config.override_generation_config or {})
-    return ModelInfo(
+    info = ModelInfo(
         folder=str(folder),
         tokenizer_folder=str(tokenizer_folder),
         dtype=dtype,
@@ -99,9 +71,16 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         eos_ids=sorted(token for token in eos_ids if isinstance(token, int) and 0 <= token < settings.vocab_size),
         sampling_defaults=defaults,
         max_output=defaults.get("max_tokens", max_len) if capped else max_len,
-        cache_groups=groups,
-        max_ranks=min(MAX_RANKS, max(config.data_parallel_size, room // (RANK_BYTES + cache_bytes))),
+        cache_groups=[],
+        max_ranks=0,
+        gpus=gpus,
     )
+    fit_cache(config, info, build)
+    if not config.enable_chunked_prefill and config.max_num_batched_tokens < info.max_len:
+        raise ConfigError(
+            f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {info.max_len}"
+        )
+    return info
 
 
 def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
@@ -149,25 +128,3 @@ def _sampling_defaults(config: EngineConfig, folder: Path) -> dict[str, Any]:
     except RequestError as error:
         raise ConfigError(f"The generation config is not valid. {error}") from None
     return defaults
-
-
-def _room_for_ranks(config: EngineConfig, weight_bytes: int) -> int:
-    """The memory that is left beside the weights, which have one copy on each NUMA node in use."""
-    topology = read_topology()
-    nodes = len({placement.node for placement in plan_placement(topology, config.data_parallel_size)})
-    available = available_memory() * (nodes if config.numa_bind else len(topology.nodes)) // len(topology.nodes)
-    if available < nodes * weight_bytes:
-        raise ConfigError(
-            f"The weights need {nodes * weight_bytes / GIB:.2f} GiB, and {available / GIB:.2f} GiB is available"
-        )
-    return available - nodes * weight_bytes - OTHER_BYTES
-
-
-def _cache_memory(config: EngineConfig, room: int) -> int:
-    most = max(0, room // config.data_parallel_size - RANK_BYTES)
-    if not most or (config.kv_cache_memory_bytes or 0) > most:
-        raise ConfigError(
-            f"The memory leaves each of {config.data_parallel_size} ranks {most / GIB:.2f} GiB for its KV cache. "
-            "Lower --kv-cache-memory-bytes or --data-parallel-size"
-        )
-    return config.kv_cache_memory_bytes or int(most * CACHE_SHARE)

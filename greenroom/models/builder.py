@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Activation, Heads, Kernels, Matrix, Norm
 from greenroom.models.checkpoint import Shape, Source
 
@@ -19,8 +20,10 @@ class Weight:
 
 
 class Builder:
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, max_len: int) -> None:
-        self.kernels, self.dtype, self.max_len = kernels, dtype, max_len
+    def __init__(self, config: EngineConfig, kernels: Kernels, dtype: str, max_len: int) -> None:
+        self.kernels, self.dtype, self.max_len = kernels, getattr(torch, dtype), max_len
+        self._cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        self._block_size = config.block_size
         self.windows: list[int] = []  # by cache group
         self._weights: dict[str, Weight] = {}
         self._caches: list[Heads] = []
@@ -65,27 +68,28 @@ class Builder:
     def weight_bytes(self) -> int:
         return sum(torch.Size(shape).numel() for shape in self.shapes.values()) * self.dtype.itemsize
 
-    def block_bytes(self, block_size: int) -> list[int]:
+    def block_bytes(self) -> list[int]:
         """The size of one block in each cache group."""
         sizes = [0] * len(self.windows)
         for heads in self._caches:
-            sizes[self.windows.index(heads.window)] += self.kernels.new_cache(1, block_size, heads, self.dtype).nbytes
+            sizes[self.windows.index(heads.window)] += self._new_cache(1, heads).nbytes
         return sizes
 
     def pack_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
         for key, weight in self._weights.items():
-            parts = [source.read(name, shape).to(weight.dtype) for name, shape in weight.parts.items()]
+            parts = [source.read(*part).to(self.kernels.device).to(weight.dtype) for part in weight.parts.items()]
             yield key, weight.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
 
     def assign_weights(self, packed: Mapping[str, Tensor]) -> None:
         for key, weight in self._weights.items():
-            weight.assign(packed[key].to(self.kernels.device))
+            weight.assign(packed[key])
 
-    def allocate_caches(self, blocks: list[int], block_size: int) -> None:
+    def allocate_caches(self, blocks: list[int]) -> None:
         for heads in self._caches:
-            heads.cache = self.kernels.new_cache(
-                blocks[self.windows.index(heads.window)], block_size, heads, self.dtype
-            )
+            heads.cache = self._new_cache(blocks[self.windows.index(heads.window)], heads)
+
+    def _new_cache(self, blocks: int, heads: Heads) -> Tensor:
+        return self.kernels.new_cache(blocks, self._block_size, heads, self._cache_dtype)
 
     def _declare(self, weight: Weight) -> None:
         self._weights[next(iter(weight.parts))] = weight

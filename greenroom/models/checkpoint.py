@@ -81,10 +81,10 @@ class Checkpoint:
 class RandomWeights:
     """The same on every rank, so that requests can move between them."""
 
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed, self._device = seed, device
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         middle = 1.0 if name.endswith("norm.weight") else 0.0
-        return torch.empty(shape).uniform_(middle - 0.03, middle + 0.03, generator=generator)
+        return torch.empty(shape, device=self._device).uniform_(middle - 0.03, middle + 0.03, generator=generator)

@@ -1,12 +1,21 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from greenroom.errors import ConfigError
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+class LateBar(tqdm):
+    """Shows nothing for files that are already here."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})
 
 
 def fetch(name: str, revision: str | None, files: list[str]) -> Path:
@@ -19,6 +28,7 @@ def fetch(name: str, revision: str | None, files: list[str]) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"There is no folder {name}")
     try:
-        return Path(str(snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")))
+        patterns: dict[str, Any] = {"allow_patterns": files, "ignore_patterns": "*/*"}
+        return Path(str(snapshot_download(name, revision=revision, tqdm_class=LateBar, **patterns)))
     except Exception as error:  # the hub client passes on its HTTP library's errors as they are
         raise ConfigError(f"{name} is not a folder, and the hub did not provide it: {error}") from error

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from greenroom.config import EngineConfig
@@ -51,12 +50,13 @@ def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoi
     return model
 
 
-def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, weights: Descriptor) -> Llama:
-    """The first worker to get here packs the weights into `weights`; the others only map them."""
+def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, shared: Descriptor | None) -> Llama:
+    """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
     folder = Path(info.folder)
-    build = Builder(kernels, getattr(torch, info.dtype), info.max_len)
+    build = Builder(config, kernels, info.dtype, info.max_len)
     checkpoint = None if config.load_format == "dummy" else Checkpoint(folder)
     model = declare_model(build, read_config(folder), checkpoint)
-    build.assign_weights(share_tensors(weights, build.pack_weights(checkpoint or RandomWeights(config.seed))))
-    build.allocate_caches([group.blocks for group in info.cache_groups], config.block_size)
+    packed = build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
+    build.assign_weights(share_tensors(shared, packed) if shared else dict(packed))
+    build.allocate_caches([group.blocks for group in info.cache_groups])
     return model

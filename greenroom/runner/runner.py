@@ -1,6 +1,5 @@
 """Runs plans on one device. Nothing here waits for the device, so a step can be queued behind the one before."""
 
-from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,12 +8,11 @@ from torch import Tensor
 
 from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Batch, Draws, Kernels
-from greenroom.messages import Admission, ModelInfo, Plan
+from greenroom.messages import ModelInfo, Plan
 from greenroom.models.llama import Llama
 from greenroom.runner.inputs import InputBuffer, Inputs
 from greenroom.runner.sampler import Sampled, Sampler
 from greenroom.runner.slots import Slots, int32s
-from greenroom.sampling import SamplingParams
 
 NOTHING = np.zeros(0, np.int32)
 MOST_GRAPH_TOKENS = 512  # past this, launching the kernels one by one costs little
@@ -32,7 +30,8 @@ class Runner:
     def __init__(self, config: EngineConfig, info: ModelInfo, kernels: Kernels, model: Llama) -> None:
         self._config, self._kernels, self._model = config, kernels, model
         self._slots = Slots(config, info, kernels.device)
-        self._graph_limit = 0 if config.enforce_eager else min(config.max_num_seqs, MOST_GRAPH_TOKENS)
+        eager = config.enforce_eager or config.profile_steps
+        self._graph_limit = 0 if eager else min(config.max_num_seqs, MOST_GRAPH_TOKENS)
         sequences = max(config.max_num_seqs, kernels.graph_size(max(1, self._graph_limit)))
         tokens = max(config.max_num_batched_tokens, sequences)
         self._buffer = InputBuffer(tokens, sequences, self._slots.spare, kernels.device)
@@ -65,11 +64,8 @@ class Runner:
         self._slots.append(step.draws, tokens)
         return sampled
 
-    def warm_up(self) -> None:
-        """Compile every kernel. The block tables are still empty, so only the null block is written."""
-        params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, min_tokens=1)
-        admission = Admission(0, 0, False, array("i", [0]).tobytes(), 1, 0, 0, params, [0])
-        self.sample(self.forward(Plan([admission], b"", array("i", [0, 1, 1]).tobytes()))).result()
+    def graph_sizes(self) -> list[int]:
+        return sorted({self._kernels.graph_size(tokens + 1) for tokens in range(self._graph_limit)})
 
     def _graph(self, size: int) -> Callable[[], Tensor]:
         if size not in self._graphs:

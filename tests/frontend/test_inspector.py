@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend import inspector
+from greenroom.frontend import capacity
 from greenroom.frontend.inspector import inspect_model
 
 NORM = "model.norm.weight"
@@ -73,6 +73,8 @@ def test_a_bad_folder_is_refused_with_the_cause(folder, damage, message):
         ({"max_model_len": 4096, "kv_cache_memory_bytes": "64K"}, "Lower --max-model-len"),
         ({"kv_cache_memory_bytes": "900T"}, "Lower --kv-cache-memory-bytes"),
         ({"enable_chunked_prefill": False}, "--max-num-batched-tokens"),
+        ({"kernels": "cpu", "device_ids": [0]}, "--device-ids"),
+        ({"kernels": "cpu", "kv_cache_dtype": "fp8"}, "needs a GPU"),
         ({"chat_template": "missing.jinja"}, "missing.jinja"),
         ({"chat_template": "{% if %}"}, "--chat-template"),
         ({"override_generation_config": {"beams": 2}}, "beams"),
@@ -84,7 +86,7 @@ def test_settings_that_cannot_work_are_refused(folder, settings, message):
 
 
 def test_the_cache_is_sized_from_available_memory_and_split_among_ranks(folder, monkeypatch):
-    monkeypatch.setattr(inspector, "available_memory", lambda: 1 << 30)
+    monkeypatch.setattr(capacity, "available_memory", lambda: 1 << 30)
     one, two = (inspect(folder, data_parallel_size=ranks, numa_bind=False).cache_groups[0].blocks for ranks in (1, 2))
     block_bytes = 2 * 2 * 2 * 8 * 16 * 2  # layers, K and V, heads, head size, tokens, bytes
     assert 2 * two < one

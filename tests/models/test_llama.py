@@ -1,23 +1,13 @@
 """Logprobs through the scheduler and the runner, against transformers on the same checkpoint."""
 
 import random
-from array import array
-from contextlib import closing
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from greenroom.config import EngineConfig
-from greenroom.engine.scheduler import Scheduler
-from greenroom.frontend.inspector import inspect_model
-from greenroom.kernels.choice import choose_kernels
-from greenroom.messages import Attempt, Submit
-from greenroom.models.loading import load_model
-from greenroom.runner.runner import Runner
-from greenroom.sampling import SamplingParams
-from greenroom.shm.segment import new_segment
 from tests.models_for_tests import SMOL, write_tiny_model
+from tools.in_process import generate, ours_and_theirs
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
@@ -37,36 +27,6 @@ VARIANTS = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
 }
-
-
-def generate(model, prompts, max_tokens, count, **settings):
-    """For each prompt, its sampled tokens and their `Logprobs`."""
-    config = EngineConfig(model=str(model), kv_cache_memory_bytes=32 << 20, max_num_batched_tokens=48, **settings)
-    info, kernels = inspect_model(config), choose_kernels(config, 2)
-    with closing(new_segment("weights")) as weights:
-        runner = Runner(config, info, kernels, load_model(config, info, kernels, weights))
-    scheduler, results = Scheduler(config, info.cache_groups), [([], []) for _ in prompts]
-    for key, prompt in enumerate(prompts):
-        params, attempts = SamplingParams(logprobs=count), [Attempt(key, 1, key, [], False)]
-        scheduler.add("", Submit(array("i", prompt).tobytes(), b"", [], params, max_tokens, [], 0, key, attempts))
-    while plan := scheduler.plan(48, 1.0):
-        for output in scheduler.complete(runner.sample(runner.forward(plan)).result()).get("", []):
-            results[output.id][0].extend(output.tokens)
-            results[output.id][1].extend(output.logprobs)
-    return results
-
-
-def ours_and_theirs(oracles, prompts, results):
-    """The logprobs that we reported, and each oracle's for the same tokens."""
-    ours, theirs = [], [[] for _ in oracles]
-    for prompt, (tokens, scores) in zip(prompts, results, strict=True):
-        ids = torch.tensor([[token, *score.top_ids] for token, score in zip(tokens, scores, strict=True)])
-        ours.append(torch.tensor([[score.logprob, *score.top_logprobs] for score in scores]))
-        for oracle, rows in zip(oracles, theirs, strict=True):
-            with torch.no_grad():
-                logits = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
-            rows.append(logits.float().log_softmax(-1).gather(1, ids))
-    return torch.cat(ours), *map(torch.cat, theirs)
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])

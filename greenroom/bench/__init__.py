@@ -1,0 +1,1 @@
+"""`greenroom bench`: a load generator for any OpenAI-compatible server."""

@@ -1,0 +1,28 @@
+"""From a device to a runner that is ready."""
+
+import torch
+
+from greenroom.config import EngineConfig
+from greenroom.errors import ConfigError
+from greenroom.kernels.interface import Kernels
+from greenroom.messages import ModelInfo
+from greenroom.models.loading import load_model
+from greenroom.runner.runner import Runner
+from greenroom.runner.warm_up import warm_up
+from greenroom.shm.segment import Descriptor
+
+SMALLER = "--max-num-batched-tokens, --max-num-seqs or --max-model-len"
+
+
+def start_runner(config: EngineConfig, info: ModelInfo, kernels: Kernels, weights: Descriptor | None) -> Runner:
+    on_gpu = kernels.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(kernels.device)
+    try:
+        runner = Runner(config, info, kernels, load_model(config, info, kernels, None if on_gpu else weights))
+        warm_up(runner, config, info.max_len, every_shape=on_gpu)
+    except torch.OutOfMemoryError:
+        cache = "--kv-cache-memory-bytes" if config.kv_cache_memory_bytes else "--gpu-memory-utilization"
+        flags = f"{cache}, {SMALLER}" if any(group.blocks > 1 for group in info.cache_groups) else SMALLER
+        raise ConfigError(f"{kernels.device} ran out of memory while starting; lower {flags}") from None
+    return runner

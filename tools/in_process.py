@@ -1,0 +1,50 @@
+"""The scheduler and the runner in one process, to compare their logprobs with transformers'."""
+
+from array import array
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenroom.config import EngineConfig
+from greenroom.engine.scheduler import Scheduler
+from greenroom.frontend.inspector import inspect_model
+from greenroom.kernels.choice import choose_kernels
+from greenroom.messages import Attempt, Logprobs, Submit
+from greenroom.runner.start import start_runner
+from greenroom.sampling import SamplingParams
+
+Results = list[tuple[list[int], list[Logprobs]]]
+SMALL = {"kv_cache_memory_bytes": 32 << 20, "max_num_batched_tokens": 48, "max_num_seqs": 16}
+
+
+def generate(model: Path | str, prompts: list[list[int]], max_tokens: int, count: int, **settings: Any) -> Results:
+    """For each prompt, its sampled tokens and their scores, with `count` alternatives."""
+    config = EngineConfig.of({"model": model} | SMALL | settings)
+    info = inspect_model(config)
+    kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads=2)
+    runner = start_runner(config, info, kernels, None)
+    scheduler = Scheduler(config, info.cache_groups)
+    results: Results = [([], []) for _ in prompts]
+    for key, prompt in enumerate(prompts):
+        params, attempts = SamplingParams(logprobs=count), [Attempt(key, 1, prompt[0], [], False)]
+        scheduler.add("", Submit(array("i", prompt).tobytes(), b"", [], params, max_tokens, [], 0, key, attempts))
+    while plan := scheduler.plan(config.max_num_batched_tokens, 1.0):
+        for output in scheduler.complete(runner.sample(runner.forward(plan)).result()).get("", []):
+            results[output.id][0].extend(output.tokens)
+            results[output.id][1].extend(output.logprobs or ())
+    return results
+
+
+def ours_and_theirs(oracles: list[Any], prompts: list[list[int]], results: Results) -> tuple[Tensor, ...]:
+    """The logprobs that we reported, and each oracle's for the same tokens."""
+    ours, theirs = [], [[] for _ in oracles]
+    for prompt, (tokens, scores) in zip(prompts, results, strict=True):
+        ids = torch.tensor([[token, *score.top_ids] for token, score in zip(tokens, scores, strict=True)])
+        ours.append(torch.tensor([[score.logprob, *score.top_logprobs] for score in scores]))
+        for oracle, rows in zip(oracles, theirs, strict=True):
+            with torch.no_grad():
+                logits = oracle(torch.tensor([prompt + tokens], device=oracle.device)).logits[0, len(prompt) - 1 : -1]
+            rows.append(logits.float().log_softmax(-1).cpu().gather(1, ids))
+    return torch.cat(ours), *map(torch.cat, theirs)
