@@ -1,19 +1,80 @@
-from functools import partial
+import os
+from collections import Counter, defaultdict
+from functools import cache
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from greenroom.kernels.cpu import CpuKernels
 from greenroom.kernels.interface import Batch, Draws, Heads, Matrix, Sequences
 from greenroom.kernels.reference import ReferenceKernels
-
-# Every back end is held to the reference. Three threads make the shares uneven.
-BACK_ENDS = {"cpu": partial(CpuKernels, 3)}
+from tests.kernels.on_device import DEVICE, OnDevice
 
 
-@pytest.fixture(scope="session", params=BACK_ENDS)
-def kernels(request):
-    return BACK_ENDS[request.param]()
+@cache
+def cpu_kernels(threads):
+    from greenroom.kernels.cpu import CpuKernels
+
+    return CpuKernels(threads)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton is too slow to interpret, or to compile, for every combination of a test's parameters.
+
+    Unless ALL_KERNEL_CASES is set, it gets enough of them to meet each value once. On a GPU those are in bfloat16,
+    with one more for each other type. The interpreter cannot multiply bfloat16.
+    """
+    cases, left_out = defaultdict(dict), set()
+    for item in items:
+        values = getattr(getattr(item, "callspec", None), "params", {})
+        if values.get("back_end", "").startswith("triton"):
+            left_out.add(item)
+            dtype = values.get("dtype", "")
+            if DEVICE == "cuda" and dtype.startswith("float"):
+                cases[item.function, dtype][item] = [dtype]
+            elif DEVICE == "cuda" or dtype != "bfloat16":
+                cases[item.function][item] = [f"{name}={value}" for name, value in values.items()]
+    for remaining in cases.values():
+        met = Counter()
+        while remaining:
+            item = min(remaining, key=lambda item: sorted(met[value] for value in remaining[item]))
+            values = remaining.pop(item)
+            if all(met[value] for value in values) and not os.environ.get("ALL_KERNEL_CASES"):
+                break
+            met.update(values)
+            left_out.remove(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(params=["cpu", "triton", "triton-invariant"])
+def back_end(request):
+    """Every back end is held to the reference."""
+    return request.param
+
+
+@pytest.fixture
+def kernels(request, back_end):
+    """Triton's activations have the test's `dtype`, if it has one. Three threads make the CPU's shares uneven."""
+    if back_end == "cpu":
+        return cpu_kernels(3)
+    dtype = request.getfixturevalue("dtype") if "dtype" in request.fixturenames else torch.float32
+    return OnDevice(dtype, back_end.endswith("invariant"))
+
+
+@pytest.fixture
+def sized(back_end):
+    """Picks the first of two sizes, or the second for the interpreter."""
+    return lambda usual, interpreted: interpreted if back_end != "cpu" and DEVICE == "cpu" else usual
+
+
+def rounding_of(result):
+    """The relative error of rounding a float32 to the result's type."""
+    return 0 if result.dtype is torch.float32 else torch.finfo(result.dtype).eps / 2
+
+
+def assert_close_but_for_rounding(actual, expected, rtol=1.3e-6, atol=1e-5):
+    assert_close(actual.float(), expected, rtol=rtol + rounding_of(actual), atol=atol)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from greenroom.kernels.interface import Heads
+from tests.kernels.conftest import assert_close_but_for_rounding
 
 # heads, KV heads, head size, block size
 LAYOUTS = [(1, 1, 2, 16), (4, 4, 8, 16), (6, 2, 24, 48), (15, 5, 64, 16), (7, 1, 80, 32), (4, 2, 128, 16)]
@@ -15,6 +16,14 @@ STEPS = [
     {0: range(511, 512), 1: range(17, 18), 2: range(256, 257)},
     {0: range(512, 530), 2: range(257, 301), 1: range(18, 40)},
 ]
+# The same with a third of the tokens, which still fill several of Triton's tiles.
+SHORT_LENGTHS = [200, 20, 70, 1]
+SHORT_STEPS = [
+    {2: range(63), 0: range(3)},
+    {1: range(17), 2: range(63, 64), 0: range(3, 191), 3: range(1)},
+    {0: range(191, 192), 1: range(17, 18), 2: range(64, 65)},
+    {0: range(192, 200), 2: range(65, 70), 1: range(18, 20)},
+]
 
 
 def tolerance(dtype):
@@ -25,26 +34,37 @@ def tolerance(dtype):
 def check_steps(actual, expected, steps, dtype):
     for spans in steps:
         queries = actual.store(spans)
-        assert_close(queries, expected.store(spans))
-        assert_close(actual.attend(queries, spans), expected.attend(queries, spans), **tolerance(dtype))
+        assert_close_but_for_rounding(queries, expected.store(spans))
+        assert_close(actual.attend(queries, spans).float(), expected.attend(queries.float(), spans), **tolerance(dtype))
+
+
+@pytest.fixture
+def check_layer(kernels, reference, attention_layer, dtype, sized):
+    def check(*layout, **options):
+        lengths, steps = sized((LENGTHS, STEPS), (SHORT_LENGTHS, SHORT_STEPS))
+        steps = steps if options.get("causal", True) else [dict(enumerate(map(range, lengths)))]
+        layers = (attention_layer(k, dtype, lengths, *layout, **options) for k in (kernels, reference))
+        check_steps(*layers, steps, dtype)
+
+    return check
 
 
 @pytest.mark.parametrize("layout", LAYOUTS + EXTREME_LAYOUTS, ids=str)
-def test_attention(kernels, reference, attention_layer, dtype, layout):
-    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout) for k in (kernels, reference)), STEPS, dtype)
+def test_attention(check_layer, layout):
+    check_layer(*layout)
 
 
 @pytest.mark.parametrize("window", [1, 5, 16, 100, 257, 1000])
 @pytest.mark.parametrize("layout", LAYOUTS[1:3], ids=str)
-def test_sliding_window(kernels, reference, attention_layer, dtype, layout, window):
-    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout, window) for k in (kernels, reference)), STEPS, dtype)
+def test_sliding_window(check_layer, layout, window):
+    check_layer(*layout, window)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[2:4], ids=str)
 @pytest.mark.parametrize(
     "variant", ["chunked", "latent", "softcap", "sinks", "norms", "partly rotated", "not rotated", "all at once"]
 )
-def test_variants(kernels, reference, attention_layer, dtype, layout, variant):
+def test_variants(check_layer, layout, variant):
     variants = {
         "chunked": {"window": 70, "chunked": True},
         "latent": {"latent": True},
@@ -55,13 +75,26 @@ def test_variants(kernels, reference, attention_layer, dtype, layout, variant):
         "not rotated": {"rotary": 0},
     }
     options = variants.get(variant) or {key: value for own in reversed(variants.values()) for key, value in own.items()}
-    check_steps(*(attention_layer(k, dtype, LENGTHS, *layout, **options) for k in (kernels, reference)), STEPS, dtype)
+    check_layer(*layout, **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:3], ids=str)
-def test_an_encoder_sees_its_whole_sequence(kernels, reference, attention_layer, dtype, layout):
-    layers = (attention_layer(k, dtype, LENGTHS, *layout, causal=False) for k in (kernels, reference))
-    check_steps(*layers, [dict(enumerate(map(range, LENGTHS)))], dtype)
+def test_an_encoder_sees_its_whole_sequence(check_layer, layout):
+    check_layer(*layout, causal=False)
+
+
+@pytest.mark.parametrize("window", [0, 200])
+@pytest.mark.parametrize(("layout", "latent"), [((8, 2, 64), False), ((3, 1, 576), True)], ids=str)
+def test_a_long_context_alone_and_beside_others(
+    kernels, reference, attention_layer, dtype, sized, layout, latent, window
+):
+    """Triton spreads a lone sequence's keys over programs, each of which then has several tiles."""
+    length = sized(4300, 700)
+    layers = [attention_layer(k, dtype, [length, 2], *layout, 16, window, latent=latent) for k in (kernels, reference)]
+    for layer in layers:
+        layer.store({0: range(length - 4)})
+    steps = [{0: range(length - 4, length - 3)}, {1: range(2), 0: range(length - 3, length - 2)}]
+    check_steps(*layers, [*steps, {0: range(length - 2, length)}], dtype)
 
 
 def test_unwritten_positions_behind_the_window_are_ignored(kernels, reference, attention_layer, dtype):

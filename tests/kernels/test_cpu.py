@@ -30,7 +30,7 @@ def python(*arguments, cwd=None, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "bfloat16")])
+@pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "and bfloat16")])
 def test_older_processors(name, lanes, tests):
     """With AVX-512, only bfloat16 is computed differently on older processors."""
     features = [f"+{feature}" for feature in PROCESSORS[name]]
@@ -40,7 +40,7 @@ def test_older_processors(name, lanes, tests):
     probe = "from greenroom.kernels.cpu import target; print(target.LANES, target.HAS_BFLOAT16_DOT)"
     assert python("-c", probe, **environment).split() == [str(lanes), "False"]
     files = [str(HERE / f"test_{topic}.py") for topic in ("linear", "attention", "sampling", "invariance")]
-    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests, *files, **environment)
+    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", f"cpu {tests}", *files, **environment)
 
 
 def test_importing_starts_no_thread():

@@ -5,14 +5,18 @@ import random
 import pytest
 import torch
 
-from greenroom.kernels.cpu import CpuKernels
 from greenroom.kernels.interface import Norm
-from tests.kernels.conftest import draws_of
+from tests.kernels.conftest import cpu_kernels, draws_of
 
 
-@pytest.fixture(scope="module")
-def alone():
-    return CpuKernels(1)
+@pytest.fixture(params=["cpu", "triton-invariant"])
+def back_end(request):
+    return request.param
+
+
+@pytest.fixture
+def alone(kernels, back_end):
+    return cpu_kernels(1) if back_end == "cpu" else kernels
 
 
 def assert_same_bits(actual, expected):
@@ -29,52 +33,64 @@ def assert_rows_are_independent(kernels, alone, rows, compute):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_linear(kernels, alone, matrix_of, dtype, gated):
-    x, weight = torch.randn(230, 1101), torch.randn(202, 1101).to(dtype)
+def test_linear(kernels, alone, matrix_of, dtype, sized, gated):
+    x, weight = torch.randn(sized(230, 70), 1101), torch.randn(202, 1101).to(dtype)
     matrix = matrix_of(kernels, weight, torch.randn(202), "silu", gated)
     assert_rows_are_independent(kernels, alone, len(x), lambda k, rows: k.linear(x[rows], matrix))
 
 
-def test_experts(kernels, alone, matrix_of, dtype):
+def test_experts(kernels, alone, matrix_of, dtype, sized):
     x, choices, weights = torch.randn(230, 301), torch.randint(4, (230, 3)).int(), torch.rand(230, 3)
     matrix = matrix_of(kernels, torch.randn(3, 70, 301).to(dtype))
 
     def compute(k, rows):
         return k.mix(k.grouped_linear(x[rows], matrix, k.group(choices[rows], 3)), weights[rows])
 
-    assert_rows_are_independent(kernels, alone, len(x), compute)
+    assert_rows_are_independent(kernels, alone, sized(len(x), 14), compute)
 
 
-def test_add_norm(kernels, alone):
+def test_add_norm(kernels, alone, sized):
     residual, update, norm = torch.randn(100, 1001), torch.randn(100, 1001), Norm(torch.randn(1001), 1e-6)
-    assert_rows_are_independent(kernels, alone, 100, lambda k, at: k.add_norm(residual[at], update[at], norm))
+    assert_rows_are_independent(kernels, alone, sized(100, 6), lambda k, at: k.add_norm(residual[at], update[at], norm))
 
 
-def test_sample(kernels, alone, sequences_of):
+def test_sample(kernels, alone, sequences_of, sized):
     logits, sequences = torch.randn(100, 3001), sequences_of(100, top_p=0.9, top_k=torch.arange(100) % 3 * 40)
-    assert_rows_are_independent(kernels, alone, 100, lambda k, rows: k.sample(logits[rows], draws_of(rows), sequences))
+    assert_rows_are_independent(
+        kernels, alone, sized(100, 4), lambda k, rows: k.sample(logits[rows], draws_of(rows), sequences)
+    )
 
 
-def test_score(kernels, alone):
+def test_score(kernels, alone, sized):
     logits = 3 * torch.randn(100, 3001)
 
     def compute(k, rows):
         return torch.column_stack(k.score(logits[rows], rows.int(), 5))
 
-    assert_rows_are_independent(kernels, alone, 100, compute)
+    assert_rows_are_independent(kernels, alone, sized(100, 4), compute)
 
 
 @pytest.mark.parametrize("layout", [(6, 2, 64), (2, 2, 24), (7, 1, 80)], ids=str)
 @pytest.mark.parametrize("window", [0, 37, 300])
-def test_attention_in_any_chunks_equals_decoding(kernels, alone, attention_layer, dtype, layout, window):
+def test_attention_in_any_chunks_equals_decoding(kernels, alone, attention_layer, dtype, sized, layout, window):
+    """The interpreter only has time for each sequence's last few tokens."""
     lengths, choices = [600, 270, 90], random.Random(0)
-    decoder = attention_layer(alone, dtype, lengths, *layout, 16, window)
+    firsts = sized([0, 0, 0], [594, 266, 87])
+
+    def layer_of(k, block_size):
+        layer = attention_layer(k, dtype, lengths, *layout, block_size, window)
+        if any(firsts):
+            layer.store(dict(enumerate(map(range, firsts))))
+        return layer
+
+    decoder = layer_of(alone, 16)
     expected = [
-        torch.cat([decoder.step({slot: range(at, at + 1)}) for at in range(n)]) for slot, n in enumerate(lengths)
+        torch.cat([decoder.step({slot: range(at, at + 1)}) for at in range(firsts[slot], length)])
+        for slot, length in enumerate(lengths)
     ]
 
     for block_size, chunk_sizes in [(16, [1000]), (16, [1, 2, 3, 17]), (48, [1, 31, 100, 257])]:
-        layer, done = attention_layer(kernels, dtype, lengths, *layout, block_size, window), [0] * len(lengths)
+        layer, done = layer_of(kernels, block_size), firsts.copy()
         while done != lengths:
             spans = {
                 slot: range(done[slot], min(lengths[slot], done[slot] + choices.choice(chunk_sizes)))
@@ -84,5 +100,5 @@ def test_attention_in_any_chunks_equals_decoding(kernels, alone, attention_layer
             for (slot, span), actual in zip(
                 spans.items(), layer.step(spans).split([*map(len, spans.values())]), strict=True
             ):
-                assert_same_bits(actual, expected[slot][span.start : span.stop])
+                assert_same_bits(actual, expected[slot][span.start - firsts[slot] : span.stop - firsts[slot]])
                 done[slot] = span.stop

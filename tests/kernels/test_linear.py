@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from greenroom.kernels.interface import Norm
+from tests.kernels.conftest import assert_close_but_for_rounding, rounding_of
 
 # rows, outputs, inputs: around the edges of vectors, panels, tiles, chunks and row blocks
 SHAPES = [(1, 2, 1), (3, 6, 7), (1, 960, 960), (13, 70, 33), (25, 202, 1101), (200, 64, 512), (397, 130, 258)]
@@ -14,19 +15,41 @@ def problem(rows, outputs, inputs, dtype):
     return torch.randn(rows, inputs).to(dtype).float(), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
 
 
+@pytest.fixture
+def check_linear(kernels, reference, matrix_of, back_end):
+    def check(x, weight, bias=None, activation=None, gated=False, addend=None):
+        actual, expected = (
+            k.linear(x, matrix_of(k, weight, bias, activation, gated), addend) for k in (kernels, reference)
+        )
+        rounding, slack = rounding_of(actual), 0
+        if back_end == "triton" and (activation or bias is not None):
+            # cuBLAS rounds the product first. No activation's slope exceeds 1.13, nor its size that of its input.
+            size = sum(term.abs() for term in (x @ weight.float().T, bias, addend) if term is not None)
+            gate, up = size.chunk(2, dim=1) if gated else (size, 0)
+            slack = rounding * (1.13 + gated) * gate * (up + 1)
+        assert actual.shape == expected.shape
+        assert ((actual - expected).abs() <= 1e-5 + (1e-5 + rounding) * expected.abs() + slack).all()
+
+    return check
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("biased", [False, True])
-def test_linear(kernels, reference, matrix_of, dtype, shape, biased):
+def test_linear(check_linear, dtype, shape, biased):
     x, weight = problem(*shape, dtype)
-    bias = torch.randn(len(weight)) if biased else None
-    actual, expected = (k.linear(x, matrix_of(k, weight, bias)) for k in (kernels, reference))
-    assert_close(actual, expected, **FLOAT32_ROUNDING)
+    check_linear(x, weight, torch.randn(len(weight)) if biased else None)
 
 
-def test_linear_with_every_small_row_count(kernels, reference, matrix_of, dtype):
+def test_linear_with_every_small_row_count(check_linear, dtype):
     for rows in range(1, 26):
-        x, weight = problem(rows, 40, 24, dtype)
-        assert_close(*(k.linear(x, matrix_of(k, weight)) for k in (kernels, reference)), **FLOAT32_ROUNDING)
+        check_linear(*problem(rows, 40, 24, dtype))
+
+
+def test_logits_are_not_rounded(kernels, reference, matrix_of, dtype):
+    x, weight = problem(3, 301, 72, dtype)
+    matrix = matrix_of(kernels, weight)
+    matrix.float32 = True
+    assert_close(kernels.linear(x, matrix), reference.linear(x, matrix_of(reference, weight)), **FLOAT32_ROUNDING)
 
 
 def test_activations_are_at_worst_rounded_to_the_nearest_of_the_weights_type(kernels, matrix_of, dtype):
@@ -40,15 +63,10 @@ def test_activations_are_at_worst_rounded_to_the_nearest_of_the_weights_type(ker
     ("activation", "gated", "extras"),
     [("silu", True, False), ("gelu_tanh", True, True), ("clamped_silu", True, True), ("gelu", False, True)],
 )
-def test_activations_come_after_the_bias_and_the_addend(
-    kernels, reference, matrix_of, dtype, shape, activation, gated, extras
-):
+def test_activations_come_after_the_bias_and_the_addend(check_linear, dtype, shape, activation, gated, extras):
     x, weight = problem(*shape, dtype)
     bias, addend = (torch.randn(len(weight)), torch.randn(shape[:2])) if extras else (None, None)
-    actual, expected = (
-        k.linear(x, matrix_of(k, weight, bias, activation, gated), addend) for k in (kernels, reference)
-    )
-    assert_close(actual, expected, **FLOAT32_ROUNDING)
+    check_linear(x, weight, bias, activation, gated, addend)
 
 
 @pytest.mark.parametrize(("tokens", "experts", "chosen"), [(1, 32, 8), (7, 5, 1), (300, 3, 2)])
@@ -64,9 +82,21 @@ def test_experts(kernels, reference, matrix_of, dtype, tokens, experts, chosen):
     def compute(k):
         groups = k.group(choices, experts)
         first = k.grouped_linear(x, matrix_of(k, up, bias, "silu", True), groups)
-        return first, k.mix(k.grouped_linear(inner, matrix_of(k, down), groups), weights)
+        return first, k.grouped_linear(inner, matrix_of(k, down), groups)
 
-    assert_close(compute(kernels), compute(reference), **FLOAT32_ROUNDING)
+    first, second = compute(kernels)
+    expected = *compute(reference), reference.mix(second.float(), weights)
+    for actual, wanted in zip((first, second, kernels.mix(second, weights)), expected, strict=True):
+        assert_close_but_for_rounding(actual, wanted, **FLOAT32_ROUNDING)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (700, 5)])
+def test_group(kernels, reference, tokens, experts):
+    choices = torch.randint(-2, experts + 2, (tokens, 7)).int()
+    actual, expected = (k.group(choices, experts) for k in (kernels, reference))
+    assert torch.equal(actual.starts, expected.starts)
+    runs = (groups.order.split(groups.starts.diff().tolist()) for groups in (actual, expected))
+    assert all(torch.equal(own.sort().values, other.sort().values) for own, other in zip(*runs, strict=True))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "clamped_silu"])
@@ -94,20 +124,20 @@ def test_packing_keeps_the_precision_and_the_size(kernels, dtype, gated):
 
 
 @pytest.mark.parametrize(("vocabulary", "width"), [(1, 1), (77, 33), (1000, 576)])
-def test_embed(kernels, reference, matrix_of, dtype, vocabulary, width):
+def test_embed(kernels, reference, matrix_of, dtype, sized, vocabulary, width):
     weight = torch.randn(vocabulary, width).to(dtype)
-    ids = torch.cat([torch.randperm(vocabulary), torch.randint(vocabulary, (9,))]).int()
+    ids = torch.cat([torch.randperm(vocabulary)[: sized(None, 20)], torch.randint(vocabulary, (9,))]).int()
     assert_close(*(k.embed(ids, matrix_of(k, weight)) for k in (kernels, reference)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 1), (3, 37), (150, 960)])
 @pytest.mark.parametrize("updated", [False, True])
 @pytest.mark.parametrize("centered", [False, True])
-def test_add_norm(kernels, reference, tokens, width, updated, centered):
+def test_add_norm(kernels, reference, dtype, tokens, width, updated, centered):
     scales = torch.logspace(-4, 4, tokens)[:, None]  # epsilon matters to the small rows
     residual = torch.randn(tokens, width) * scales
     norm = Norm(torch.randn(width), 1e-5, torch.randn(width) if centered else None, centered)
     update, expected_residual = torch.randn(tokens, width) * scales if updated else None, residual.clone()
     expected = reference.add_norm(expected_residual, update, norm)
-    assert_close(kernels.add_norm(residual, update, norm), expected)
+    assert_close_but_for_rounding(kernels.add_norm(residual, update, norm), expected)
     assert torch.equal(residual, expected_residual)

@@ -7,6 +7,11 @@ from tests.kernels.conftest import draws_of
 SIZES = [1, 7, 100, 1024, 5003]
 
 
+@pytest.fixture(params=["cpu", "triton"])
+def back_end(request):
+    return request.param
+
+
 def choose(options, count):
     return torch.tensor(options)[torch.randint(len(options), (count,))]
 
@@ -28,42 +33,46 @@ def mixed_settings(count):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("kind", ["smooth", "tied", "masked", "ascending"])
-def test_sample(kernels, reference, sequences_of, size, kind):
-    logits = 3 * torch.randn(300, size) + 20 * torch.randn(300, 1)
+def test_sample(kernels, reference, sequences_of, sized, size, kind):
+    rows = sized(300, 30)
+    logits = 3 * torch.randn(rows, size) + 20 * torch.randn(rows, 1)
     if kind == "tied":
         logits = logits.round()
     elif kind == "masked":
-        logits[:, 1:][torch.rand(300, size - 1) < 0.98] = -torch.inf
+        logits[:, 1:][torch.rand(rows, size - 1) < 0.98] = -torch.inf
     elif kind == "ascending":
         logits = logits.sort().values
     assert_same_draws(kernels, reference, logits, sequences_of(400, **mixed_settings(400)))
 
 
-def test_sample_from_a_large_vocabulary(kernels, reference, sequences_of):
-    assert_same_draws(kernels, reference, 2 * torch.randn(40, 151_937), sequences_of(40, **mixed_settings(40)))
+def test_sample_from_a_large_vocabulary(kernels, reference, sequences_of, sized):
+    logits = 2 * torch.randn(*sized((40, 151_937), (12, 20_001)))
+    assert_same_draws(kernels, reference, logits, sequences_of(40, **mixed_settings(40)))
 
 
 @pytest.mark.parametrize(
     "settings", [{"temperature": 1e-42}, {"temperature": 1e38, "top_k": 3}, {"top_p": 1e-30}, {"min_p": 1e-42}], ids=str
 )
-def test_extreme_settings(kernels, reference, sequences_of, settings):
-    assert_same_draws(kernels, reference, torch.randn(50, 100), sequences_of(50, **settings))
+def test_extreme_settings(kernels, reference, sequences_of, sized, settings):
+    assert_same_draws(kernels, reference, torch.randn(sized(50, 5), 100), sequences_of(50, **settings))
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.01}, {"min_p": 1}], ids=str)
-def test_tokens_that_tie_at_a_cut_all_stay(kernels, sequences_of, settings):
-    logits = torch.zeros(200, 50)
+def test_tokens_that_tie_at_a_cut_all_stay(kernels, sequences_of, sized, settings):
+    logits = torch.zeros(sized(200, 16), 50)
     logits[:, [3, 17, 18, 49]] = 1
-    drawn = kernels.sample(logits, draws_of(torch.arange(200)), sequences_of(200, **settings))
+    drawn = kernels.sample(logits, draws_of(torch.arange(len(logits))), sequences_of(200, **settings))
     assert drawn.unique().tolist() == [3, 17, 18, 49]
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("share", [0.1, 0.9, 1])
-def test_broken_logits_give_valid_ids(kernels, sequences_of, size, share):
+def test_broken_logits_give_valid_ids(kernels, sequences_of, sized, size, share):
     poison = choose([torch.nan, torch.inf, -torch.inf, 3e38, -3e38], 400).view(200, 2)
     logits = torch.where(torch.rand(200, size) < share, poison.gather(1, torch.randint(2, (200, size))), 1.0)
-    drawn = kernels.sample(logits.clone(), draws_of(torch.arange(200)), sequences_of(200, **mixed_settings(200)))
+    logits = logits[: sized(200, 12)]
+    draws = draws_of(torch.arange(len(logits)))
+    drawn = kernels.sample(logits.clone(), draws, sequences_of(200, **mixed_settings(200)))
     assert ((drawn >= 0) & (drawn < size)).all()
     for ids in kernels.score(logits, drawn, 5).top_ids.tolist():
         assert len(set(ids) & set(range(size))) == min(5, size)

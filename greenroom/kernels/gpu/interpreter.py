@@ -1,0 +1,48 @@
+"""Runs a kernel on CPU tensors, in Triton's interpreter.
+
+TRITON_INTERPRET=1 does that only if it is set before Triton is imported, which torch and transformers may do
+unasked, and child processes inherit it. It also patches the whole language again at each call of a helper, which
+takes most of a kernel's time.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+
+@cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+def _call_helper(helper: Any, *arguments: Any, **named: Any) -> Any:
+    return _interpreted(helper.fn).rewrite()(*arguments, **named)
+
+
+def _dot(left: Any, right: Any, total: Any, *_: Any) -> Any:
+    """In numpy's BLAS, a row's order of summing depends on its place in the tile. Here, as on a GPU, it does not."""
+    operands = (np.ascontiguousarray(each.data, np.float32) for each in (left, right))
+    return type(total)(np.einsum("ik,kj->ij", *operands) + total.data, total.dtype.scalar)
+
+
+def interpret(function: Callable[..., None], grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+    from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
+
+    patches = _patch_lang(tl.sum.fn)  # the part of the language that Triton's own helpers are written in
+    try:
+        for kind in (JITFunction, InterpretedFunction):
+            patches.set_attr(kind, "__call__", _call_helper)
+        patches.set_attr(interpreter_builder, "create_dot", _dot)
+        # Its checks for overflow are made at every integer operation, and then reported only in debug mode.
+        patches.set_attr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
+        with np.errstate(all="ignore"):  # a GPU overflows in silence, and the kernels count on it
+            _interpreted(function)[grid](*arguments, **named)
+    finally:
+        patches.restore()

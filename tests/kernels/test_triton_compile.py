@@ -1,0 +1,98 @@
+"""Every kernel compiles for real GPUs at real sizes, and a warm-up meets all that later steps launch."""
+
+import os
+import random
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+
+from greenroom.kernels.interface import Heads
+from tests.kernels.offline_gpu import (
+    GPUS,
+    LLAMA_1B,
+    LLAMA_8B,
+    empty,
+    kernels_for,
+    launches_on,
+    run_attention,
+    run_experts,
+    run_llama,
+)
+
+KERNELS = {
+    "_embed", "_add_norm", "_activate", "_multiply", "_group", "_mix", "_rotate_and_store", "_attend", "join_lanes",
+    "_forbid", "_penalize", "_summarize", "_choose", "_tally", "_score",
+}  # fmt: skip
+MOST_SPILLED_BYTES = 128  # for each thread
+
+
+def run_every_kind_of_layer(kernels):
+    for shape in (LLAMA_8B, LLAMA_1B):
+        for tokens, sequences in [(1, 1), (64, 64), (256, 256), (512, 3), (8192, 3)]:
+            run_llama(kernels, shape, tokens, sequences)
+    for tokens in (1, 8192):
+        run_experts(kernels, tokens)
+    options = {"softcap": 50.0, "sinks": empty(16), "norms": empty(2, 256), "rotations": empty(9, 256)}
+    run_attention(kernels, Heads(16, 8, 256, 0.1, 1024, **options), 2048, 3)
+    run_attention(kernels, Heads(128, 1, 576, 0.1, latent=True, rotations=empty(9, 64)), 2048, 3)
+    if not kernels.batch_invariant or os.environ.get("ALL_KERNEL_CASES"):
+        run_attention(kernels, Heads(32, 8, 128, 0.1), 3, 3, torch.float8_e4m3fn)
+
+
+def one_for_each_tile(launches):
+    """Products that share a tile differ in little but their loop's length, and there are dozens."""
+
+    def kind(launch):
+        if launch.name != "_multiply" or os.environ.get("ALL_KERNEL_CASES"):
+            return id(launch)
+        return *(launch.constants[name] for name in ("ROWS", "COLUMNS", "DEPTH")), launch.constants["EXPERTS"]
+
+    return {
+        kind(launch): launch for launch in sorted(launches, key=lambda each: each.constants.get("GATED", 0))
+    }.values()
+
+
+def spilled_bytes(compiled, folder):
+    if "amdgcn" in compiled.asm:
+        return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[1])
+    (folder / "cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "cubin"], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_kernel_compiles_and_fits(gpu, tmp_path):
+    with launches_on(gpu) as launches:
+        for batch_invariant in (False, True):
+            run_every_kind_of_layer(kernels_for(gpu, batch_invariant))
+    chosen = one_for_each_tile(launches.values())
+    assert {launch.name for launch in chosen} == KERNELS
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for launch, compiled in zip(chosen, pool.map(lambda launch: launch.compile(), chosen), strict=True):
+            assert compiled.metadata.shared <= GPUS[gpu][1].shared_bytes, launch
+            assert spilled_bytes(compiled, tmp_path) <= MOST_SPILLED_BYTES, launch
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_no_step_needs_a_kernel_that_the_warm_up_did_not(batch_invariant):
+    """The warm-up is a prompt of the most tokens and of each half of that, and likewise for decoding."""
+    kernels, choices, most_tokens, most_sequences = kernels_for("sm_90", batch_invariant), random.Random(0), 6000, 300
+
+    def step(tokens, sequences):
+        run_llama(kernels, LLAMA_8B, tokens, sequences)
+        run_experts(kernels, tokens, experts=60, chosen=6)
+
+    with launches_on("sm_90") as launches:
+        for halvings in range(most_tokens.bit_length()):
+            step(-(-most_tokens >> halvings), 1)
+            step(*[-(-most_sequences >> halvings)] * 2)
+        warm = set(launches)
+        for _ in range(150):
+            sequences = round(most_sequences ** choices.random())
+            step(choices.choice([sequences, max(sequences, round(most_tokens ** choices.random()))]), sequences)
+    assert set(launches) == warm
+    assert len(warm) < 70
