@@ -1,0 +1,102 @@
+"""Writes grammars in llguidance's Lark syntax. What users supply is escaped, or is a grammar of its own."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from greenroom.errors import RequestError
+from greenroom.frontend.formats.descriptions import Structure
+from greenroom.frontend.formats.schemas import Schema
+
+# Room for indented JSON, but not for a model to write whitespace until its tokens run out.
+JSON_SPACE = r" |\n[ \t]{0,12}"
+GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+MOST_SCHEMA_BYTES = 16 << 20  # a schema may be needed once for each of its parameters
+
+
+class Lark:
+    """Each method gives an expression for use in later rules."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+        self._subgrammars: dict[str, str] = {}
+        self._schema_bytes = 0
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        """A lazy rule ends at its first match, even if other text could go on."""
+        return self._names.setdefault(("[lazy]" * lazy, body), f"r{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(("", f"({body})"), f"T{len(self._names)}")
+
+    def json(self, schema: Schema, lenient: bool = False) -> str:
+        """If lenient, keywords that llguidance cannot enforce are passed over."""
+        options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+        return self._subgrammar("json_schema", schema | {"x-guidance": options})
+
+    def structure(self, structure: Structure) -> str:
+        match structure:
+            case "json", dict(schema):
+                return self.json(schema)
+            case "regex", str(pattern):
+                if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+                    raise RequestError("The regex ends in a backslash that escapes nothing")
+                return self.terminal(f"/{regex_to_lark(pattern)}/" if pattern else '""')
+            case "choice", list(choices) if choices and all(isinstance(choice, str) for choice in choices):
+                return self.terminal(either(map(literal, choices)))
+            case "grammar", str(text):
+                return self._subgrammar("lark_grammar", _from_gbnf(text) if GBNF_ROOT.search(text) else text)
+        wanted = {"json": "a JSON schema object", "choice": "a list of one or more strings"}
+        raise RequestError(f"`{structure.kind}` must be {wanted.get(structure.kind, 'a string')}")
+
+    def text(self, start: str) -> str:
+        rules = [f"start: {start}", *(f"{name}{options}: {body}" for (options, body), name in self._names.items())]
+        grammars = [json.dumps({"lark_grammar": "\n".join(rules)})]
+        grammars += [f'{{"name": "{name}", {fields}}}' for fields, name in self._subgrammars.items()]
+        return f'{{"grammars": [{", ".join(grammars)}]}}'
+
+    def _subgrammar(self, kind: str, source: Any) -> str:
+        fields = f'"{kind}": {json.dumps(source, allow_nan=False)}'
+        self._schema_bytes += len(fields)
+        if self._schema_bytes > MOST_SCHEMA_BYTES:
+            raise RequestError(f"The grammar would be larger than {MOST_SCHEMA_BYTES >> 20} MiB")
+        return "@" + self._subgrammars.setdefault(fields, f"g{len(self._subgrammars)}")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def structure_grammar(structure: Structure) -> str:
+    """A grammar for output that is the structure and nothing else."""
+    lark = Lark()
+    with refusing_bad_input():
+        return lark.text(lark.structure(structure))
+
+
+@contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except RecursionError:
+        raise RequestError("The schema is nested too deeply") from None
+    except ValueError as error:  # a number or a character that JSON or UTF-8 does not have
+        raise RequestError(f"Cannot make a grammar: {error}") from None
+
+
+def _from_gbnf(text: str) -> str:
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the converter has no type for its errors
+        raise RequestError(f"Invalid GBNF grammar: {error}") from None
