@@ -39,8 +39,7 @@ def run_every_kind_of_layer(kernels):
     options = {"softcap": 50.0, "sinks": empty(16), "norms": empty(2, 256), "rotations": empty(9, 256)}
     run_attention(kernels, Heads(16, 8, 256, 0.1, 1024, **options), 2048, 3)
     run_attention(kernels, Heads(128, 1, 576, 0.1, latent=True, rotations=empty(9, 64)), 2048, 3)
-    if not kernels.batch_invariant or os.environ.get("ALL_KERNEL_CASES"):
-        run_attention(kernels, Heads(32, 8, 128, 0.1), 3, 3, torch.float8_e4m3fn)
+    run_attention(kernels, Heads(32, 8, 128, 0.1), 3, 3, torch.float8_e4m3fn)
 
 
 def one_for_each_tile(launches):
@@ -56,12 +55,15 @@ def one_for_each_tile(launches):
     }.values()
 
 
+def cuobjdump(compiled, option, folder):
+    (folder / "cubin").write_bytes(compiled.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, folder / "cubin"], text=True)
+
+
 def spilled_bytes(compiled, folder):
     if "amdgcn" in compiled.asm:
         return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[1])
-    (folder / "cubin").write_bytes(compiled.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "cubin"], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return int(re.search(r"STACK:(\d+)", cuobjdump(compiled, "-res-usage", folder))[1])
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -75,6 +77,9 @@ def test_every_kernel_compiles_and_fits(gpu, tmp_path):
         for launch, compiled in zip(chosen, pool.map(lambda launch: launch.compile(), chosen), strict=True):
             assert compiled.metadata.shared <= GPUS[gpu][1].shared_bytes, launch
             assert spilled_bytes(compiled, tmp_path) <= MOST_SPILLED_BYTES, launch
+            if "wgmma" in compiled.asm.get("ptx", ""):
+                code = cuobjdump(compiled, "-sass", tmp_path)
+                assert code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), f"each product waits in {launch}"
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

@@ -38,17 +38,18 @@ def _choose_tile(target: Target, itemsize: int, head_size: int, group: int, deco
     """Its columns are keys, and its depth is the padded head size."""
     depth = sum(_head_parts(head_size))
     size = depth * itemsize
-    if size <= 256 and itemsize == 2:
+    # Registers set the limits. Invariance keeps two sums in them, and all but sm_90 keep the queries there too.
+    spare_registers = target.capability == 90
+    if target.backend == "interpreter" or (itemsize == 2 and depth <= (128 if spare_registers else 64)):
         rows, keys, warps = (64, 64, 4) if invariant else (128, 64, 8)
-    elif size <= 512 and itemsize == 2:
-        # Only sm_90 multiplies queries straight from shared memory, which leaves registers for 64 rows.
-        rows, keys, warps = 16 if invariant else 64 if target.capability == 90 else 32, 32, 4
+    elif itemsize == 2 and depth <= 128:
+        rows, keys, warps = (64, 32, 4) if invariant else (128, 64, 8)
+    elif itemsize == 2 and depth <= 256:
+        rows, keys, warps = 16 if invariant else 64 if spare_registers else 32, 32, 4
     else:
-        rows, keys, warps = 16, 32 if size <= 1152 else 16, 8 if depth > 256 else 4
-    if target.backend == "interpreter":
-        rows, keys = 64 if invariant else 128, 64
+        rows, keys, warps = 16, 32 if size <= 1152 else 16, 8 if size > 512 else 4
     if decoding and not invariant and group < rows:
-        rows, warps = max(16, power_of_two(group)), 4
+        rows, warps = max(16, power_of_two(group)), warps if depth > 256 else 4
     if target.backend == "hip":
         return Tile(rows, keys, depth, 4, 1)
     # The block table's entries take up half of the stages, so five keep two tiles on their way, and three keep one.
@@ -176,8 +177,8 @@ def _attend(
                 seen &= at[None, :] >= _first_seen(own, WINDOW, CHUNKED)[:, None]
             scores = tl.where(seen, scores, float("-inf"))
 
-        # Not at the end of the lane's own turn: there the product is still running, and ptxas would serialize them all.
-        if FIXED_LANES:  # noqa: SIM102 (this one is decided by the compiler)
+        # A lane is joined in the turn after its last. Any sooner, ptxas makes every product wait for the one before.
+        if FIXED_LANES:  # noqa: SIM102 (only this one is decided at compile time)
             if finished:
                 earlier = _join_parts(earlier, (peak, total, front, back))
                 peak, total, front, back = _empty_part(ROWS, FRONT, BACK)

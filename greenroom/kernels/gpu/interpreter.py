@@ -33,15 +33,19 @@ def _dot(left: Any, right: Any, total: Any, *_: Any) -> Any:
 
 
 def interpret(function: Callable[..., None], grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
-    from triton.runtime.interpreter import InterpretedFunction, _patch_lang, interpreter_builder
+    from triton.runtime import interpreter
 
-    patches = _patch_lang(tl.sum.fn)  # the part of the language that Triton's own helpers are written in
+    builder = interpreter.interpreter_builder
+    patches = interpreter._patch_lang(tl.sum.fn)  # the part of the language that Triton's own helpers are written in
     try:
-        for kind in (JITFunction, InterpretedFunction):
+        for kind in (JITFunction, interpreter.InterpretedFunction):
             patches.set_attr(kind, "__call__", _call_helper)
-        patches.set_attr(interpreter_builder, "create_dot", _dot)
+        patches.set_attr(builder, "create_dot", _dot)
         # Its checks for overflow are made at every integer operation, and then reported only in debug mode.
-        patches.set_attr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
+        patches.set_attr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        # Triton 3.6 gets a loop's bound in a way that numpy 2.4 refuses, and would put that way back.
+        patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+        patches.set_attr(interpreter, "_patch_lang_tensor", lambda *_: None)
         with np.errstate(all="ignore"):  # a GPU overflows in silence, and the kernels count on it
             _interpreted(function)[grid](*arguments, **named)
     finally:

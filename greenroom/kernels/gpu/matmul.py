@@ -32,6 +32,7 @@ _TILES = (
 _FLOAT32_TILES = (Tile(64, 64, 16, 4, 3), Tile(16, 32, 32, 4, 4))
 # The interpreter's order of summing follows the tile's shape, and its time the number of programs.
 _INTERPRETER_TILE = Tile(64, 256, 256, 4, 1)
+_BUSY_EXPERTS = 8  # how many to count on, since only the device knows
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weight together, and so share its trip to the L2 cache
 
 
@@ -120,7 +121,7 @@ def multiply(
     order, starts = groups or (None, None)
     rows, experts = (x.shape[0], 1) if order is None else (order.shape[0], matrix.packed.shape[0])
     share = max(16, power_of_two(ceil_div(rows, experts)))
-    tile = _choose_tile(target, x.itemsize, share, matrix.outputs * min(experts, 8))
+    tile = _choose_tile(target, x.itemsize, share, matrix.outputs * min(experts, _BUSY_EXPERTS))
     pieces = ceil_div(rows, tile.rows) if order is None else min(rows, rows // tile.rows + experts + 1)
     out = x.new_empty((rows, matrix.width), dtype=dtype)
     _multiply(
