@@ -97,6 +97,14 @@ def test_a_long_context_alone_and_beside_others(
     check_steps(*layers, [*steps, {0: range(length - 2, length)}], dtype)
 
 
+def test_a_crowd_decodes(kernels, reference, attention_layer, dtype, sized):
+    lengths = torch.randint(2, 150, (sized(70, 4),)).tolist()
+    layers = [attention_layer(k, dtype, lengths, 16, 8, 16) for k in (kernels, reference)]
+    for layer in layers:
+        layer.store({slot: range(length - 1) for slot, length in enumerate(lengths)})
+    check_steps(*layers, [{slot: range(length - 1, length) for slot, length in enumerate(lengths)}], dtype)
+
+
 def test_unwritten_positions_behind_the_window_are_ignored(kernels, reference, attention_layer, dtype):
     layers = [attention_layer(k, dtype, [60], 4, 2, 24, window=10) for k in (kernels, reference)]
     for layer in layers:

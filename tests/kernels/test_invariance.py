@@ -70,12 +70,20 @@ def test_score(kernels, alone, sized):
     assert_rows_are_independent(kernels, alone, sized(100, 4), compute)
 
 
+def test_attention_in_a_crowd_equals_decoding_alone(kernels, attention_layer, dtype, sized):
+    """Triton splits the keys of a few sequences among programs, but not those of a crowd."""
+    lengths = [sized(1500, 400)] + [3] * sized(70, 3)
+    layer = attention_layer(kernels, dtype, lengths, 4, 2, 32)
+    layer.store({slot: range(length - 1) for slot, length in enumerate(lengths)})
+    spans = {slot: range(length - 1, length) for slot, length in enumerate(lengths)}
+    assert_same_bits(layer.step(spans)[:1], layer.step({0: spans[0]}))
+
+
 @pytest.mark.parametrize("layout", [(6, 2, 64), (2, 2, 24), (7, 1, 80)], ids=str)
 @pytest.mark.parametrize("window", [0, 37, 300])
 def test_attention_in_any_chunks_equals_decoding(kernels, alone, attention_layer, dtype, sized, layout, window):
-    """The interpreter only has time for each sequence's last few tokens."""
-    lengths, choices = [600, 270, 90], random.Random(0)
-    firsts = sized([0, 0, 0], [594, 266, 87])
+    """The interpreter only has time for each sequence's last tokens, in which a tile of keys comes or goes."""
+    (firsts, lengths), choices = sized(([0, 0, 0], [600, 270, 90]), ([574, 254, 98], [579, 258, 102])), random.Random(0)
 
     def layer_of(k, block_size):
         layer = attention_layer(k, dtype, lengths, *layout, block_size, window)
