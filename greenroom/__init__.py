@@ -4,12 +4,12 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from greenroom.errors import GreenroomError, RequestError
-from greenroom.sampling import SamplingParams
+from greenroom.sampling import PoolingParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from greenroom.frontend.llm import LLM
 
-__all__ = ["LLM", "GreenroomError", "RequestError", "SamplingParams"]
+__all__ = ["LLM", "GreenroomError", "PoolingParams", "RequestError", "SamplingParams", "StructuredOutputsParams"]
 __version__ = version("greenroom")
 
 

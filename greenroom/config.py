@@ -11,7 +11,7 @@ from greenroom.errors import ConfigError, RequestError, checked
 
 MAX_RANKS = 256
 LISTEN_BACKLOG = 4096
-SIZES = ("max_model_len", "kv_cache_memory_bytes", "max_num_batched_tokens")
+SIZES = ("max_model_len", "kv_cache_memory_bytes", "max_num_batched_tokens", "response_store_bytes")
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -49,7 +49,8 @@ class Settings(Struct, kw_only=True, frozen=True):
             return checked(settings | sizes, cls)
         except RequestError as error:
             name = error.param or ""
-            raise ConfigError(str(error).replace(f"`{name}`", f"{flag(name)} {settings.get(name)!r}")) from None
+            shown = flag(name) if name.endswith("_key") else f"{flag(name)} {settings.get(name)!r}"
+            raise ConfigError(re.sub(rf"`{name}\b.*?`", lambda _: shown, str(error), count=1)) from None
 
 
 class EngineConfig(Settings, kw_only=True, frozen=True):
@@ -59,11 +60,23 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     revision: Annotated[Text | None, about("The hub branch, tag or commit")] = None
     tokenizer: Annotated[Text | None, about("A name or folder to take the tokenizer from, if not the model's")] = None
     chat_template: Annotated[Text | None, about("A Jinja file, or its text, in place of the model's template")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, about("JSON of template variables, under those of a request")
+    ] = None
+    tool_call_parser: Annotated[Text | None, about("The format of tool calls; unset, it follows from the model")] = None
+    reasoning_parser: Annotated[Text | None, about("The format of reasoning; unset, it follows from the model")] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         about("The type of the weights; auto is the checkpoint's"),
     ] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], about("pooling serves embeddings or labels; auto follows the model")
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[Literal["pooling_type"], str] | None,
+        about("JSON whose pooling_type, CLS, MEAN or LAST, replaces the model's"),
+    ] = None
     kernels: Annotated[
         Literal["auto", "cpu", "triton", "reference"],
         about("auto is triton if there is a GPU, else cpu; reference is plain torch on the CPU: slow, for comparison"),
@@ -130,6 +143,24 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
 class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     host: Annotated[Text, about("The address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on; 0 picks a free one")] = 8000
+    uds: Annotated[Text | None, about("A Unix socket to listen on, in place of --host and --port")] = None
+    root_path: Annotated[str | None, about("A proxy's path prefix; routes answer with it or without")] = None
+    api_key: Annotated[
+        list[Text] | None, about("Keys, of which clients need one; GREENROOM_API_KEY or VLLM_API_KEY gives one too")
+    ] = None
+    ssl_certfile: Annotated[Text | None, about("A PEM certificate, to serve HTTPS")] = None
+    ssl_keyfile: Annotated[Text | None, about("Its key, if that is in a file of its own")] = None
+    ssl_ca_certs: Annotated[Text | None, about("The authorities that clients' certificates are checked against")] = None
+    ssl_cert_reqs: Annotated[
+        int, Meta(ge=0, le=2), about("A client's certificate is 0 unused, 1 optional, 2 required")
+    ] = 0
+    allowed_origins: Annotated[list[Text] | None, about("Origins whose pages may call the server; unset, none")] = None
+    allowed_methods: Annotated[list[Text] | None, about("The methods that they may use; unset, all")] = None
+    allowed_headers: Annotated[list[Text] | None, about("The headers that they may send; unset, all")] = None
+    allow_credentials: Annotated[bool, about("Let them send cookies")] = False
+    response_store_bytes: Annotated[
+        int, Meta(ge=0, le=2**62), about("Room for stored responses; the oldest go first, and 0 stores none")
+    ] = 256 << 20
     api_server_count: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None, about("HTTP processes on the port; unset, one per rank", "-asc")
     ] = None
@@ -144,6 +175,11 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     admin_key: Annotated[
         Text | None, about("Turns on the /admin routes, under this key; GREENROOM_ADMIN_KEY does the same")
     ] = None
+
+    @property
+    def tls(self) -> dict[str, Any]:
+        """As uvicorn takes them."""
+        return {name: getattr(self, name) for name in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs")}
 
     @property
     def model_names(self) -> list[str]:

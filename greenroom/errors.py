@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 T = TypeVar("T")
+MAX_NESTING = 64
 
 
 class GreenroomError(Exception):
@@ -40,9 +41,27 @@ def checked(fields: Any, kind: type[T]) -> T:
     """Build a struct from untrusted fields, or raise a `RequestError` that names the bad one."""
     try:
         return msgspec.convert(fields, kind, str_keys=True)
+    except UnicodeError as error:
+        raise RequestError(f"A text is not valid Unicode: {error}") from None
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at ")
         field = re.search(r"`\$\.((\w+).*)`", place)
         if field is None:
             raise RequestError(place.replace("Object missing", "Missing")) from None
         raise RequestError(f"Invalid `{field[1]}`: {problem}", field[2]) from None
+
+
+def parse_object(text: str | bytes | bytearray, what: str, param: str | None = None) -> dict[str, Any]:
+    """An untrusted JSON object, shallow enough for any code to walk."""
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise RequestError(f"{what} is not a valid JSON object: {error}", param) from None
+    except RecursionError:
+        fields = None
+    level: list[Any] = [fields]
+    for _ in range(0 if fields is None else MAX_NESTING):
+        values = (value for one in level for value in (one.values() if type(one) is dict else one))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return fields or {}
+    raise RequestError(f"{what} is nested more than {MAX_NESTING} levels deep", param)

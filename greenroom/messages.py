@@ -38,6 +38,17 @@ class Gpu(Record):
     node: int  # NUMA; negative if unknown
 
 
+class Pooling(Record):
+    """How a model that generates nothing turns a prompt into one vector."""
+
+    kind: Literal["cls", "mean", "last"]
+    labels: list[str]  # of a classifier; none for embeddings
+    activation: Literal["none", "normalize", "sigmoid", "softmax"]
+    width: int
+    lower_case: bool
+    segmented: bool  # it is told which text of a pair each token is from
+
+
 class ModelInfo(Tagged):
     folder: str
     tokenizer_folder: str
@@ -51,6 +62,7 @@ class ModelInfo(Tagged):
     cache_groups: list[CacheGroup]
     max_ranks: int  # that the memory or the GPUs allow
     gpus: list[Gpu]  # none if it runs on the CPU
+    pooling: Pooling | None
 
 
 # Between the supervisor and the others
@@ -132,6 +144,13 @@ class Attempt(Record):
     alone: bool  # it is suspected of killing ranks
 
 
+class Guide(Record):
+    """Limits on the next token that follow from the output so far."""
+
+    grammar: str  # llguidance's, or empty
+    bad_words: list[list[int]]
+
+
 class Submit(Tagged):
     prompt: bytes
     salt: bytes
@@ -142,6 +161,7 @@ class Submit(Tagged):
     priority: int
     arrival: float
     attempts: list[Attempt]
+    guide: Guide | None = None
 
 
 class Abort(Tagged):
@@ -155,6 +175,14 @@ class Logprobs(Record):
     top_logprobs: list[float]
 
 
+class Extra(Record):
+    """What a sequence gets at most once."""
+
+    prompt_logprobs: list[Logprobs] | None = None  # from the second token on
+    vector: bytes = b""  # float32
+    error: str = ""  # it cannot go on
+
+
 class Output(Record):
     id: int
     attempt: int
@@ -164,6 +192,7 @@ class Output(Record):
     finish: FinishReason | None
     cached_tokens: int
     admitted: float  # when it left the queue
+    extra: Extra | None = None
 
 
 class Outputs(Tagged):
@@ -211,6 +240,7 @@ class Admission(Record):
     seed: int
     params: SamplingParams
     end_ids: list[int]
+    guide: Guide | None = None
 
 
 class Plan(Record):
@@ -225,3 +255,4 @@ class Result(Record):
     tokens: list[list[int]]  # for each entry that may yield
     logprobs: dict[int, list[Logprobs]]  # by index into `tokens`
     seconds: float = 0.0
+    extras: dict[int, Extra] = {}  # likewise

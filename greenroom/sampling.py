@@ -1,12 +1,13 @@
-"""How a request wants its tokens chosen."""
+"""How a request wants its tokens chosen, or its vectors made."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 32
+MAX_BAD_WORDS = 1024
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -14,6 +15,17 @@ TokenLimit = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """Exactly one of the first five."""
+
+    json: str | dict[str, Any] | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
 
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
@@ -39,6 +51,12 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, repr_omit_default
     skip_special_tokens: bool = True
     logit_bias: dict[int, Finite] | None = None
     logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1, max_length=2**20)] | None = None
+    bad_words: Annotated[list[StopString], Meta(max_length=MAX_BAD_WORDS)] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -47,3 +65,11 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, repr_omit_default
     @property
     def penalized(self) -> bool:
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+
+class PoolingParams(Struct, kw_only=True):
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    use_activation: bool = True  # the model's own: normalizing, a sigmoid or a softmax
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True

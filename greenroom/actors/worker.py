@@ -16,6 +16,7 @@ from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan
+from greenroom.runner.pooler import Pooled
 from greenroom.runner.runner import Runner
 from greenroom.runner.sampler import Sampled
 from greenroom.runner.start import start_runner
@@ -75,20 +76,28 @@ class Worker(Actor):
     def _run_steps(self, runner: Runner, kernels: Kernels) -> None:
         """While a GPU is busy this spins between its results and the ring; it blocks only when nothing runs."""
         decode, encode = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Encoder().encode
-        queued, started = deque[Sampled](), 0.0
+        queued, started = deque[Sampled | Pooled](), 0.0
+
+        def finish_oldest() -> None:
+            nonlocal started
+            result, now = queued.popleft().result(), time.perf_counter()
+            result.seconds, started = now - started, now
+            self._record.finish()
+            self._finished += 1
+            self._results.send(encode(result))
+
         while True:
             if queued and queued[0].done:
-                result, now = queued.popleft().result(), time.perf_counter()
-                result.seconds, started = now - started, now
-                self._record.finish()
-                self._finished += 1
-                self._results.send(encode(result))
+                finish_oldest()
             elif len(queued) < MOST_QUEUED and (data := self._plans.poll() if queued else self._plans.receive()):
                 started = started if queued else time.perf_counter()
                 plan = decode(data)
                 kernels.set_threads(self._placement.threads)
                 self._record.begin(plan)
-                queued.append(runner.sample(runner.forward(plan)))
+                step = runner.forward(plan)
+                while queued and step.masked:
+                    finish_oldest()
+                queued.append(runner.sample(step))
 
     def _profile(self, runner: Runner, kernels: Kernels) -> None:
         stopwatch = Stopwatch(torch.cuda.synchronize) if self._model.gpus else Stopwatch()

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from greenroom.config import SIZES, ServerConfig, Settings, flag
 ALWAYS_ON = (
     "--disable-log-stats",
     "--disable-uvicorn-access-log",
+    "--enable-auto-tool-choice",
     "--enable-prompt-tokens-details",
     "--enable-request-id-headers",
 )
@@ -50,10 +52,12 @@ def add_settings(parser: argparse.ArgumentParser, kind_of_config: type[Settings]
                 options["choices"] = values
             case inspect.ListType(inspect.IntType() | inspect.FloatType()):
                 options.update(type=numbers, metavar="N,N")
+            case inspect.ListType() if name.startswith("allowed_"):
+                options.update(type=partial(from_json, list[str]), metavar="JSON")
             case inspect.ListType():
                 options.update(nargs="+", metavar="NAME")
             case inspect.DictType():
-                options.update(type=json_object, metavar="JSON")
+                options.update(type=partial(from_json, dict[str, Any]), metavar="JSON")
             case inspect.IntType():
                 options.update(type=int, metavar="N")
             case inspect.FloatType():
@@ -68,8 +72,8 @@ def numbers(text: str) -> list[float]:
     return [int(word) if word.isdigit() else float(word) for word in text.split(",")]
 
 
-def json_object(text: str) -> dict[str, Any]:
+def from_json(kind: Any, text: str) -> Any:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
+        return msgspec.json.decode(text, type=kind)
     except msgspec.DecodeError as error:
-        raise argparse.ArgumentTypeError(f"not a JSON object: {error}") from None
+        raise argparse.ArgumentTypeError(f"not a JSON {'list' if kind == list[str] else 'object'}: {error}") from None

@@ -67,9 +67,8 @@ def _run(given: dict) -> None:
     if command == "serve":
         from greenroom.cli.serve import serve
 
-        for name in ("GREENROOM_API_KEY", "VLLM_API_KEY"):
-            if os.environ.get(name):
-                raise ConfigError(f"{name} is set, but API keys are not supported, so the server would be open")
+        if key := os.environ.get("GREENROOM_API_KEY") or os.environ.get("VLLM_API_KEY"):
+            given.setdefault("api_key", [key])
         del given["ignored"]
         given["model"] = given.pop("positional_model") or given.get("model")
         if not given["model"]:

@@ -1,8 +1,11 @@
 """`greenroom serve`."""
 
+import contextlib
 import errno
 import socket
+import ssl
 import sys
+from pathlib import Path
 
 from greenroom.actors.supervisor import Supervisor
 from greenroom.cli.pool import run_pool
@@ -13,17 +16,50 @@ from greenroom.shm.segment import Descriptor
 
 
 def serve(config: ServerConfig) -> None:
-    listener = _listen(config)
-    host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    _check_tls(config)
+    if config.uds:
+        listener, url = _listen_on_path(Path(config.uds)), f"unix:{config.uds}"
+    else:
+        listener = _listen(config)
+        host, port = listener.getsockname()[:2]
+        url = f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def run(supervisor: Supervisor, directory: str) -> None:
-        await supervisor.run(lambda _: log.info("Serving %s at %s", config.model_names[0], url))
+        try:
+            await supervisor.run(lambda _: log.info("Serving %s at %s", config.model_names[0], url))
+        finally:
+            if config.uds:
+                Path(config.uds).unlink(missing_ok=True)
 
     def report(error: GreenroomError) -> None:
         print(f"greenroom: error: {error}", file=sys.stderr, flush=True)
 
     run_pool(config, Descriptor(listener.fileno()), run, report)
+
+
+def _check_tls(config: ServerConfig) -> None:
+    if not any(config.tls.values()):
+        return
+    if not config.ssl_certfile or bool(config.ssl_cert_reqs) > bool(config.ssl_ca_certs):
+        raise ConfigError("TLS needs --ssl-certfile, and --ssl-cert-reqs needs --ssl-ca-certs")
+    try:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=config.ssl_ca_certs)
+        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
+    except OSError as error:
+        raise ConfigError(f"Cannot use --ssl-certfile, --ssl-keyfile and --ssl-ca-certs: {error}") from None
+
+
+def _listen_on_path(path: Path) -> socket.socket:
+    try:
+        with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(FileNotFoundError):
+            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # its server was killed
+                path.unlink()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        listener.listen(LISTEN_BACKLOG)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on --uds {path}: {error}") from None
+    return listener
 
 
 def _listen(config: ServerConfig) -> socket.socket:

@@ -36,7 +36,7 @@ class KVCache:
     def lookup(self, sequence: Sequence) -> int:
         """Blocks that every group can skip. The last token is always computed, for its logits."""
         extend_hashes(sequence.hashes, sequence.request.salt, sequence.tokens, self.block_size)
-        hit, limit = -1, (len(sequence.tokens) - 1) // self.block_size if self.pools else 0
+        hit, limit = -1, (len(sequence.tokens) - 1) // self.block_size if self.pools and sequence.may_skip else 0
         while hit != limit:  # a shorter hit in one group can move another group's window onto a gap
             hit = limit
             for pool in self.pools:

@@ -57,7 +57,7 @@ class Scheduler:
     def plan(self, budget: int, now: float) -> Plan | None:
         """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
         running, waiting = self.running, self._waiting
-        step, index, admitting = Step((budget if self._divisible else self._max_tokens) - len(running)), 0, True
+        step, index, admitting = Step(budget - len(running)), 0, True
         while True:
             while waiting and waiting[0].ended:
                 heapq.heappop(waiting)
@@ -84,6 +84,7 @@ class Scheduler:
             sequence.computed -= promised - len(tokens)
             if tokens and not sequence.ended:
                 output = self._confirm(sequence, tokens, result.logprobs.get(row))
+                output.extra = result.extras.get(row)
                 outputs.setdefault(sequence.owner, []).append(output)
         return outputs
 
@@ -98,8 +99,10 @@ class Scheduler:
             sequence.unpack()
         hit = self.cache.lookup(sequence)
         unknown = len(sequence.tokens) - hit * self.cache.block_size
-        if not self._divisible and unknown > step.spare:
-            return False
+        if not self._divisible and unknown > step.spare:  # it may go over the budget alone, but not over the limit
+            if step.admissions or unknown + len(self.running) > self._max_tokens:
+                return False
+            step.spare = unknown
         while not (self._free_slots and self.cache.fits(sequence, hit)):
             if not self._may_preempt(sequence, index):
                 return False
@@ -187,5 +190,5 @@ def _admission(sequence: Sequence) -> Admission:
     request, attempt = sequence.request, sequence.attempt
     return Admission(
         sequence.slot, attempt.id, sequence.alone, sequence.tokens.tobytes(), sequence.prompt_length,
-        sequence.computed, attempt.seed, request.params, request.end_ids,
+        sequence.computed, attempt.seed, request.params, request.end_ids, request.guide,
     )  # fmt: skip

@@ -43,6 +43,11 @@ class Sequence:
         self.end_ids = frozenset(request.params.stop_token_ids or () if request.params.ignore_eos else request.end_ids)
 
     @property
+    def may_skip(self) -> bool:
+        """The cache has no logits, so a prompt that is to be scored is computed whole."""
+        return self.request.params.prompt_logprobs is None or len(self.tokens) > self.prompt_length
+
+    @property
     def urgency(self) -> tuple[bool, int]:
         """Lower is served first, and may preempt."""
         return not self.alone, self.priority

@@ -11,9 +11,9 @@ MOST_HELD_TOKENS = 64  # held tokens are decoded again at each step, and broken 
 class Detokenizer:
     """Gives out whole characters only."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skipped: frozenset[int]) -> None:
         self._backend = tokenizer.backend
-        self._skipped = tokenizer.special_ids if skip_special_tokens else set()
+        self._skipped = skipped
         self._held: list[int] = []
         # The prompt's end decides whether the first token starts with a space.
         context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in self._skipped]

@@ -85,4 +85,5 @@ class EmbeddedEngine:
         frontend.receive(Roster("stopping", [], words.reason if isinstance(words, LastWords) else ""), "")
         while frontend.generations:
             await asyncio.sleep(0.01)
+        frontend.vetter.close()
         frontend.supervisor.close()

@@ -19,6 +19,7 @@ from greenroom.frontend.generation import Choice, Generation
 from greenroom.frontend.requests import Request, RequestMaker
 from greenroom.frontend.routing import Router
 from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.frontend.vetting import Setup, Vetter
 from greenroom.messages import (
     Abort,
     Attempt,
@@ -50,8 +51,9 @@ class Frontend(Actor):
     def __init__(self, context: Context, model: ModelInfo, board: Board) -> None:
         super().__init__(context)
         self.model, self.board = model, board
-        self.tokenizer = Tokenizer(model.tokenizer_folder, self.config.chat_template)
+        self.tokenizer = Tokenizer(model.tokenizer_folder)
         self.requests = RequestMaker(self.config, model, self.tokenizer)
+        self.vetter = Vetter(self._grammar_setup)
         self.started = asyncio.Event()
         self.generations: set[Generation] = set()
         self.views: dict[str, RankView] = {}
@@ -61,9 +63,13 @@ class Frontend(Actor):
         self._seeds = random.Random(f"{self.config.seed} {context.name}")
         self._ids = itertools.count(secrets.randbits(62))  # unique across front ends and their restarts
 
+    async def vet(self, request: Request) -> None:
+        if request.guide and request.guide.grammar:
+            await self.vetter.check(request.guide.grammar, request.guide_field)
+
     @contextmanager
     def generate(self, request: Request, streamed: bool) -> Iterator[Generation]:
-        """Start a request. Whatever is left of it on exit is aborted."""
+        """Start a request that has been vetted. Whatever is left of it on exit is aborted."""
         self.check_open()
         self._check_rank(request.options.data_parallel_rank)
         generation, params = Generation(request, self.tokenizer, streamed), request.params
@@ -137,6 +143,9 @@ class Frontend(Actor):
         if choice is None or choice.attempt != output.attempt:
             return
         before, generation = len(choice.tokens), choice.generation
+        if output.extra and output.extra.error:
+            self.fail(generation, RequestError(output.extra.error))
+            return
         if output.offset > before:  # something was lost on the way
             self._withdraw([choice])
             self._place([choice])
@@ -190,7 +199,7 @@ class Frontend(Actor):
         engine.mailbox.send(
             Submit(
                 prompt.packed, request.salt, prompt.hashes, request.params, prompt.max_tokens, request.end_ids,
-                request.options.priority, generation.arrived_at, attempts,
+                request.options.priority, generation.arrived_at, attempts, request.guide,
             )
         )  # fmt: skip
 
@@ -227,6 +236,10 @@ class Frontend(Actor):
         self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
         if tell:
             engine.mailbox.send(Abort(keys))
+
+    def _grammar_setup(self) -> Setup:
+        backend = self.tokenizer.backend
+        return backend.to_str(), max(self.model.vocab_size, backend.get_vocab_size()), self.model.eos_ids
 
     def _check_rank(self, rank: int | None) -> None:
         if rank is not None:

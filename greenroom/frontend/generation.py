@@ -6,15 +6,24 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from greenroom.frontend.detokenizer import Detokenizer, StopScanner
+from greenroom.frontend.formats import Parser
 from greenroom.frontend.requests import Prompt, Request
 from greenroom.frontend.tokenizer import Tokenizer
-from greenroom.messages import FinishReason, Logprobs, Output
+from greenroom.messages import Extra, FinishReason, Logprobs, Output
 
 
 class Scored(NamedTuple):
     token: int
     text_offset: int
     logprobs: Logprobs
+
+
+class Part(NamedTuple):
+    """A `formats.Piece`, with the scores of the tokens since the last one."""
+
+    kind: str
+    text: str
+    scored: list[Scored]
 
 
 @dataclass(slots=True)
@@ -29,19 +38,27 @@ class Delta:
     text: str = ""
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    extra: Extra | None = None
+    parsed: list[Part] | None = None
+    called: bool = False  # it has ended, with whole tool calls
+
+    @property
+    def parts(self) -> list[Part]:
+        return [Part("text", self.text, self.scored or [])] if self.parsed is None else self.parsed
 
 
 class Choice:
     def __init__(self, generation: "Generation", prompt: Prompt, index: int, key: int, seed: int) -> None:
-        params = generation.request.params
+        request, params = generation.request, generation.request.params
         self.generation, self.prompt, self.index, self.id, self.seed = generation, prompt, index, key, seed
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self.cached_tokens = 0
+        self.cached_tokens = self.reasoning_tokens = 0
         self.attempt = self.strikes = 0
         self.admitted_at = self.first_token_at = self.last_token_at = 0.0
         self._params, self._text_length = params, 0
-        self._detokenizer = Detokenizer(generation.tokenizer, prompt.tokens, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(generation.tokenizer, prompt.tokens, request.hidden_ids)
+        self._parser, self._calls, self._unparted = request.parser and request.parser(), 0, list[Scored]()
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
 
     def extend(self, output: Output) -> None:
@@ -50,6 +67,10 @@ class Choice:
         if delta is None:
             scored: list[Scored] | None = None if self._params.logprobs is None else []
             delta = self.generation.unread[self.index] = Delta(self.index, self.prompt, not self.tokens, [], scored)
+            delta.extra = output.extra
+        if self.generation.request.silent:
+            self.finish_reason = delta.finish_reason = "length"
+            return
         for position in range(len(self.tokens) - output.offset, len(output.tokens)):
             token = output.tokens[position]
             finish = output.finish if position == len(output.tokens) - 1 else None
@@ -63,7 +84,27 @@ class Choice:
                 self.finish_reason = delta.finish_reason = "stop" if stop else finish
                 asked_for = finish == "stop" and token in (self._params.stop_token_ids or ())
                 delta.stop_reason = stop or (token if asked_for else None)
+            if self._parser:
+                self._parse(self._parser, text, delta)
+            if self.finish_reason:
                 return
+
+    def _parse(self, parser: Parser, text: str, delta: Delta) -> None:
+        pieces = parser.push(text) + parser.finish() if self.finish_reason else parser.push(text)
+        delta.parsed = delta.parsed or []
+        self._unparted += delta.scored[-1:] if delta.scored else ()
+        for kind, piece in pieces:
+            if kind == "call" and self._calls and self.generation.request.single_call:
+                self.finish_reason, delta.finish_reason, delta.stop_reason, delta.called = "stop", "stop", None, True
+                return
+            self._calls += kind == "call"
+            if kind == "reasoning":
+                self.reasoning_tokens = len(self.tokens)
+            delta.parsed.append(Part(kind, piece, self._unparted))
+            self._unparted = []
+        if self.finish_reason and parser.broken_off:
+            self.finish_reason = delta.finish_reason = "length"  # whatever cut it, the call must not look whole
+        delta.called = self.finish_reason == "stop" and self._calls > 0
 
     def _text_of(self, token: int, finish: FinishReason | None) -> tuple[str, str | None]:
         hidden = finish == "stop" and not self._params.include_stop_str_in_output
@@ -80,7 +121,7 @@ class Choice:
 class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, streamed: bool) -> None:
         self.request, self.tokenizer, self.streamed = request, tokenizer, streamed
-        self.arrived_at = self.woken_at = time.monotonic()
+        self.arrived_at = self.woken_at = self.heeded_at = time.monotonic()
         self.choices: list[Choice] = []
         self.unread: dict[int, Delta] = {}
         self.unfinished = len(request.prompts) * request.params.n
@@ -104,6 +145,7 @@ class Generation:
     def wake(self, now: float) -> None:
         self.woken_at = now
         if self._waiter and not self._waiter.done():
+            self.heeded_at = now
             self._waiter.set_result(None)
 
     def usage(self) -> tuple[int, int, int]:

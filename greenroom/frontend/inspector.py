@@ -7,21 +7,21 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from transformers import PreTrainedConfig
-
 from greenroom.actors.base import Actor
 from greenroom.actors.gpus import find_gpus
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, RequestError, checked
 from greenroom.frontend.capacity import fit_cache
-from greenroom.frontend.tokenizer import Chat, ChatMessage, Tokenizer
+from greenroom.frontend.chats import Chat, ChatMessage
+from greenroom.frontend.template import ChatTemplate
+from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.kernels.choice import choose_kernels
-from greenroom.messages import ModelInfo
+from greenroom.messages import ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
-from greenroom.models.hub import SETTINGS_FILES, fetch
-from greenroom.models.loading import declare_model, read_config
+from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
+from greenroom.models.loading import ARCHITECTURES, declare_model, read_config
+from greenroom.models.pooling import read_pooling, usual_length
 from greenroom.sampling import SamplingParams
 
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
@@ -48,7 +48,9 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
     tokenizer = _check_tokenizer(config, tokenizer_folder)
     defaults = _sampling_defaults(config, folder)
-    max_len = _requested_length(config, settings)
+    architecture = ARCHITECTURES[settings.model_type]
+    pooling = read_pooling(config, folder, settings, architecture.causal)
+    max_len = _requested_length(config, architecture.most_positions(settings), folder, pooling)
     checkpoint = None
     if config.load_format != "dummy":
         folder = fetch(config.model, config.revision, [*SETTINGS_FILES, *weight_files(folder)])
@@ -56,9 +58,12 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     dtype = DTYPE_NAMES.get(config.dtype, config.dtype)
     if dtype == "auto":
         dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
-    build = Builder(config, choose_kernels(config, dtype, "meta" if gpus else "cpu"), dtype, max_len=1)
+    build = Builder(config, choose_kernels(config, dtype, "meta" if gpus else "cpu"), dtype, 1, pooling)
     declare_model(build, settings, checkpoint)
-    eos = [_generation_config(folder).get("eos_token_id", settings.eos_token_id), tokenizer.pretrained.eos_token_id]
+    eos = [
+        _generation_config(folder).get("eos_token_id", getattr(settings, "eos_token_id", None)),
+        tokenizer.pretrained.eos_token_id,
+    ]
     eos_ids = {token for ids in eos for token in (ids if isinstance(ids, list) else [ids])}
     capped = "max_new_tokens" in (config.override_generation_config or {})
     info = ModelInfo(
@@ -74,9 +79,10 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         cache_groups=[],
         max_ranks=0,
         gpus=gpus,
+        pooling=pooling,
     )
     fit_cache(config, info, build)
-    if not config.enable_chunked_prefill and config.max_num_batched_tokens < info.max_len:
+    if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:
         raise ConfigError(
             f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {info.max_len}"
         )
@@ -84,32 +90,30 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
 
 
 def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
-    tokenizer = Tokenizer(str(folder), config.chat_template)
+    tokenizer = Tokenizer(str(folder))
+    template = ChatTemplate(config, tokenizer)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{folder} has no tokenizer files; --tokenizer can name another place")
     if config.chat_template:
         try:
-            tokenizer.render(Chat([ChatMessage("user", "Hello")]))
+            template.render(Chat([ChatMessage("user", "Hello")]))
         except RequestError as error:
             raise ConfigError(f"--chat-template does not work: {error.__cause__ or error}") from None
     return tokenizer
 
 
-def _requested_length(config: EngineConfig, settings: PreTrainedConfig) -> int:
-    most, rope = settings.max_position_embeddings, settings.rope_parameters
-    if rope["rope_type"] == "yarn":
-        most = max(most, int(rope.get("original_max_position_embeddings", most) * (rope.get("factor") or 1)))
+def _requested_length(config: EngineConfig, most: int, folder: Path, pooling: Pooling | None) -> int:
     if (config.max_model_len or 0) > most:
         raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {most} positions")
-    return most if config.max_model_len in (None, -1) else config.max_model_len
+    if pooling:
+        most = min(
+            most, usual_length(folder) or most, most if pooling.kind == "last" else config.max_num_batched_tokens
+        )
+    return most if config.max_model_len in (None, -1) else config.max_model_len or most
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any]) if path.exists() else {}
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise ConfigError(f"{path} is not valid: {error}") from None
+    return read_json(folder / "generation_config.json", dict[str, Any]) or {}
 
 
 def _sampling_defaults(config: EngineConfig, folder: Path) -> dict[str, Any]:

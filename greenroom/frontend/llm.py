@@ -12,22 +12,37 @@ from rich.console import Console
 
 from greenroom.config import EngineConfig
 from greenroom.errors import RequestError, UnavailableError, checked
+from greenroom.frontend.chats import Chat
 from greenroom.frontend.embedded import EmbeddedEngine
-from greenroom.frontend.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from greenroom.frontend.generation import Delta, Generation
+from greenroom.frontend.outputs import (
+    CompletionOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+    prompt_logprobs_of,
+)
 from greenroom.frontend.requests import Options, Request
-from greenroom.frontend.tokenizer import Chat
-from greenroom.sampling import SamplingParams
+from greenroom.frontend.vectors import Task, VectorJob
+from greenroom.sampling import PoolingParams, SamplingParams
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Mapping[str, Any]
+Prompts = PromptLike | Sequence[PromptLike]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+POOLED_TOGETHER = 64
 
 
 class PromptFields(msgspec.Struct, forbid_unknown_fields=True):
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
     cache_salt: str | None = None
+
+    @property
+    def content(self) -> str | list[int]:
+        return (self.prompt or "") if self.prompt_token_ids is None else self.prompt_token_ids
 
 
 class LLM:
@@ -41,17 +56,24 @@ class LLM:
 
     def generate(
         self,
-        prompts: PromptLike | Sequence[PromptLike],
+        prompts: Prompts,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a text, token ids, or a dict with `prompt` or `prompt_token_ids`."""
-        many: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if many and isinstance(many[0], int):
-            many = [many]
-        return self._run([_fields_of(prompt) for prompt in many], sampling_params, priority, use_tqdm)
+        maker, fields, jobs = self._frontend.requests, _fields_of_all(prompts), []
+        each = zip(
+            fields,
+            _each(sampling_params, fields, "sampling_params"),
+            _each(priority or 0, fields, "priority"),
+            strict=True,
+        )
+        for prompt, params, urgency in each:  # all are checked before any starts
+            options = checked({"priority": urgency, "cache_salt": prompt.cache_salt}, Options)
+            jobs.append((prompt.prompt, maker.complete([prompt.content], self._params(params), options)))
+        return self._generate(jobs, use_tqdm)
 
     def chat(
         self,
@@ -59,15 +81,58 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of several."""
+        """Answer one conversation, or each of several. The text is the model's own, with any tool calls in it."""
         several = bool(messages) and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)
-        shape = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        shape = {
+            "tools": tools or [],
+            "chat_template_kwargs": chat_template_kwargs or {},
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
         chats = [checked({"messages": one, **shape}, Chat) for one in (messages if several else [messages])]
-        prompts = [PromptFields(*self._frontend.requests.encode_chat(chat)) for chat in chats]
-        return self._run(prompts, sampling_params, None, use_tqdm)
+        each, maker = zip(chats, _each(sampling_params, chats, "sampling_params"), strict=True), self._frontend.requests
+        return self._generate([maker.chat(chat, self._params(own), Options(), False) for chat, own in each], use_tqdm)
+
+    def embed(
+        self, prompts: Prompts, *, use_tqdm: bool = True, pooling_params: PoolingParams | None = None, **params: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each has `outputs.embedding`. The fields of `PoolingParams` may be given as keywords too."""
+        return self._pool("embed", prompts, _pooling_params(pooling_params, params), use_tqdm)
+
+    def classify(
+        self, prompts: Prompts, *, use_tqdm: bool = True, pooling_params: PoolingParams | None = None, **params: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each has `outputs.probs`."""
+        return self._pool("classify", prompts, _pooling_params(pooling_params, params), use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        **params: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Score each document against one query, or against its own. Each result has `outputs.score`."""
+        own, maker, jobs = _pooling_params(pooling_params, params), self._frontend.requests, []
+        firsts, seconds = (checked([one] if isinstance(one, str) else one, list[str]) for one in (queries, documents))
+        if len(firsts) not in (1, len(seconds)):
+            raise RequestError(f"There must be one query, or one for each of the {len(seconds)} documents")
+        for at in range(0, len(seconds), POOLED_TOGETHER):
+            job, part = VectorJob(maker, "score", own, Options()), slice(at, at + POOLED_TOGETHER)
+            jobs.append((job, job.score_request(firsts[part] if firsts[1:] else firsts, seconds[part], "documents")))
+        results = self._run([request for _, request in jobs], lambda _, deltas: deltas, "Scoring", use_tqdm)
+        return [
+            self._pooled([score], delta)
+            for scores, deltas in zip(map(VectorJob.scores, [job for job, _ in jobs], results), results, strict=True)
+            for score, delta in zip(scores, deltas[-len(scores) :], strict=True)
+        ]
 
     def get_tokenizer(self) -> Any:
         return self._frontend.tokenizer.pretrained
@@ -82,66 +147,102 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _params(self, params: Any) -> SamplingParams:
+        if not isinstance(params, SamplingParams | None):
+            raise RequestError(f"`sampling_params` takes SamplingParams, not {type(params).__name__}")
+        fields = msgspec.structs.asdict(params) if params else {}
+        if isinstance(structure := fields.get("structured_outputs"), msgspec.Struct):
+            fields["structured_outputs"] = msgspec.structs.asdict(structure)  # so that it is checked too
+        return self._frontend.requests.params(fields)
+
+    def _generate(self, jobs: Sequence[tuple[str | None, Request]], show: bool) -> list[RequestOutput]:
+        def output_of(generation: Generation, deltas: list[Delta]) -> RequestOutput:
+            first, tokenizer = generation.choices[0], generation.tokenizer
+            metrics = RequestMetrics(generation.arrived_at, first.first_token_at, generation.woken_at)
+            outputs = [CompletionOutput.of(delta, tokenizer) for delta in deltas]
+            scores = prompt_logprobs_of(deltas[0], tokenizer)
+            return RequestOutput("", None, first.prompt.tokens, outputs, first.cached_tokens, metrics, scores)
+
+        outputs = self._run([request for _, request in jobs], output_of, "Generating", show)
+        for output, (text, _) in zip(outputs, jobs, strict=True):
+            output.request_id, output.prompt = str(next(self._request_ids)), text
+        return outputs
+
+    def _pool(self, task: Task, prompts: Prompts, params: PoolingParams, show: bool) -> list[PoolingRequestOutput]:
+        job = VectorJob(self._frontend.requests, task, params, Options())
+        inputs = [prompt.content for prompt in _fields_of_all(prompts)]
+        requests = [
+            job.request(inputs[at : at + POOLED_TOGETHER], "prompts") for at in range(0, len(inputs), POOLED_TOGETHER)
+        ]
+        return [
+            self._pooled(vector, delta)
+            for deltas in self._run(requests, lambda _, deltas: deltas, "Encoding", show)
+            for vector, delta in zip(job.vectors(deltas).tolist(), deltas, strict=True)
+        ]
+
+    def _pooled(self, data: list[float], delta: Delta) -> PoolingRequestOutput:
+        tokens = [token % self._frontend.model.vocab_size for token in delta.prompt.tokens]
+        return PoolingRequestOutput(str(next(self._request_ids)), PoolingOutput(data), tokens)
+
     def _run(
-        self, prompts: list[PromptFields], params: Params, priority: Sequence[int] | None, show: bool
-    ) -> list[RequestOutput]:
-        maker, requests = self._frontend.requests, []
-        each = zip(
-            prompts, _each(params, prompts, "sampling_params"), _each(priority or 0, prompts, "priority"), strict=True
-        )
-        for prompt, own, urgency in each:  # all are checked before any starts
-            if not isinstance(own, SamplingParams | None):
-                raise RequestError(f"`sampling_params` takes SamplingParams, not {type(own).__name__}")
-            options = checked({"priority": urgency, "cache_salt": prompt.cache_salt}, Options)
-            content = (prompt.prompt or "") if prompt.prompt_token_ids is None else prompt.prompt_token_ids
-            requests.append(maker.make([content], maker.params(msgspec.structs.asdict(own) if own else {}), options))
+        self, requests: list[Request], finish: Callable[[Generation, list[Delta]], T], label: str, show: bool
+    ) -> list[T]:
+        def finish_one(generation: Generation, deltas: list[Delta]) -> T:
+            progress.advance(bar, len(generation.request.prompts))
+            return finish(generation, deltas)
+
         if self._frontend.loop.is_closed():
             raise UnavailableError(self._frontend.roster.stop_reason)
         columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
         with rich.progress.Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
-            bar = progress.add_task("Generating", total=len(requests))
-            work = self._complete_all(requests, [prompt.prompt for prompt in prompts], lambda: progress.advance(bar))
-            future = asyncio.run_coroutine_threadsafe(work, self._frontend.loop)
+            bar = progress.add_task(label, total=sum(len(request.prompts) for request in requests))
+            future = asyncio.run_coroutine_threadsafe(self._run_all(requests, finish_one), self._frontend.loop)
             try:
                 return future.result()
             finally:
                 future.cancel()  # on Ctrl-C
 
-    async def _complete_all(
-        self, requests: list[Request], texts: list[str | None], advance: Callable[[], None]
-    ) -> list[RequestOutput]:
+    async def _run_all(self, requests: list[Request], finish: Callable[[Generation, list[Delta]], T]) -> list[T]:
         async def work() -> None:
             for index in queue:
-                outputs[index] = await self._complete(ids[index], requests[index], texts[index])
-                advance()
+                with self._frontend.generate(requests[index], streamed=False) as generation:
+                    outputs[index] = finish(generation, await generation.read())
 
-        ids, outputs = [str(next(self._request_ids)) for _ in requests], dict[int, RequestOutput]()
+        for request in requests:
+            await self._frontend.vet(request)
         queue = iter(sorted(range(len(requests)), key=lambda index: requests[index].options.priority))
         # Enough to keep every rank's queue filled; the rest are routed as ranks get through their share.
-        window = 2 * self._config.max_num_seqs * self._config.data_parallel_size
+        window, outputs = 2 * self._config.max_num_seqs * self._config.data_parallel_size, dict[int, T]()
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(window, len(requests))):
+                for _ in requests[: 1 + window // len(requests[0].prompts) if requests else 0]:
                     group.create_task(work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return [outputs[index] for index in range(len(requests))]
 
-    async def _complete(self, request_id: str, request: Request, text: str | None) -> RequestOutput:
-        with self._frontend.generate(request, streamed=False) as generation:
-            outputs = [CompletionOutput.of(delta, generation.tokenizer) for delta in await generation.read()]
-            first = generation.choices[0]
-            metrics = RequestMetrics(generation.arrived_at, first.first_token_at, generation.woken_at)
-            return RequestOutput(request_id, text, first.prompt.tokens, outputs, first.cached_tokens, metrics)
+
+def _fields_of_all(prompts: Any) -> list[PromptFields]:
+    def as_mapping(prompt: Any) -> Mapping[str, Any]:
+        return (
+            prompt
+            if isinstance(prompt, Mapping)
+            else {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        )
+
+    many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [
+        checked(as_mapping(prompt), PromptFields) for prompt in ([many] if many and isinstance(many[0], int) else many)
+    ]
 
 
-def _fields_of(prompt: Any) -> PromptFields:
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    return checked(prompt, PromptFields)
+def _pooling_params(params: PoolingParams | None, keywords: dict[str, Any]) -> PoolingParams:
+    if unknown := keywords.keys() - set(PoolingParams.__struct_fields__):
+        raise RequestError(f"There is no pooling parameter {min(unknown)}")
+    return checked((msgspec.structs.asdict(params) if params else {}) | keywords, PoolingParams)
 
 
-def _each(values: T | Sequence[T], prompts: list[PromptFields], name: str) -> Sequence[T]:
+def _each(values: T | Sequence[T], prompts: list[Any], name: str) -> Sequence[T]:
     if not isinstance(values, Sequence):
         return [values] * len(prompts)
     if len(values) != len(prompts):

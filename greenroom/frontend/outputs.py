@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from greenroom.frontend.generation import Delta, Scored
+from greenroom.frontend.generation import Delta
 from greenroom.frontend.tokenizer import Tokenizer
-from greenroom.messages import FinishReason
+from greenroom.messages import FinishReason, Logprobs
 
 
 @dataclass(slots=True)
@@ -29,7 +29,7 @@ class CompletionOutput:
         total = logprobs = None
         if delta.scored is not None:
             total = sum(scored.logprobs.logprob for scored in delta.scored)
-            logprobs = [_alternatives(scored, tokenizer) for scored in delta.scored]
+            logprobs = [alternatives(scored.token, scored.logprobs, tokenizer) for scored in delta.scored]
         return cls(delta.index, delta.text, delta.tokens, total, logprobs, delta.finish_reason, delta.stop_reason)
 
 
@@ -50,12 +50,43 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     metrics: RequestMetrics
-    prompt_logprobs: None = None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     finished: bool = True
 
 
-def _alternatives(scored: Scored, tokenizer: Tokenizer) -> dict[int, Logprob]:
-    token, _, scores = scored
+@dataclass(slots=True)
+class PoolingOutput:
+    """`data` also goes by the name that fits its task."""
+
+    data: list[float]
+
+    @property
+    def embedding(self) -> list[float]:
+        return self.data
+
+    probs = embedding
+
+    @property
+    def score(self) -> float:
+        return self.data[0]
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+def prompt_logprobs_of(delta: Delta, tokenizer: Tokenizer) -> list[dict[int, Logprob] | None] | None:
+    if not delta.extra or delta.extra.prompt_logprobs is None:
+        return None
+    scored = zip(delta.prompt.tokens[1:], delta.extra.prompt_logprobs, strict=True)
+    return [None, *(alternatives(token, scores, tokenizer) for token, scores in scored)]
+
+
+def alternatives(token: int, scores: Logprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:
     entries = {token: Logprob(scores.logprob, scores.rank, tokenizer.token_text(token))}
     for rank, (other, logprob) in enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), 1):
         entries.setdefault(other, Logprob(logprob, rank, tokenizer.token_text(other)))

@@ -2,7 +2,7 @@
 
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,12 +10,19 @@ import msgspec
 
 from greenroom.config import EngineConfig
 from greenroom.engine.hashing import extend_hashes
-from greenroom.errors import RequestError, checked
-from greenroom.frontend.tokenizer import Chat, Tokenizer
-from greenroom.messages import ModelInfo
-from greenroom.sampling import Int64, SamplingParams
+from greenroom.errors import RequestError, checked, parse_object
+from greenroom.frontend.chats import Chat
+from greenroom.frontend.formats import Parser, Structure, structure_grammar
+from greenroom.frontend.template import ChatTemplate
+from greenroom.frontend.tokenizer import BREAKER, Tokenizer
+from greenroom.messages import Guide, ModelInfo
+from greenroom.sampling import Int64, SamplingParams, StructuredOutputsParams
 
-MAX_SEQUENCES = 1024  # prompts times n
+MAX_SEQUENCES = 2048  # prompts times n
+MAX_SCHEMA_BYTES = 1 << 20  # of a structure, or of all tools together
+MAX_COUNTED_CHARACTERS = 8_000_000
+MAX_BAD_TOKENS = 32768
+PROMPT_END = 200  # characters, in which a template may have opened or closed the reasoning
 LEAST_TEMPERATURE = 0.01
 MOST_BIAS = 100.0
 
@@ -26,6 +33,7 @@ class Options(msgspec.Struct):
     priority: Int64 = 0
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
     data_parallel_rank: int | None = None
+    tenant: bytes = b""  # stands for the API key; the server sets it
 
 
 @dataclass(slots=True)
@@ -43,17 +51,26 @@ class Request:
     options: Options
     salt: bytes
     end_ids: list[int]
+    guide: Guide | None = None
+    guide_field: str = "structured_outputs"  # what to blame for a bad grammar
+    silent: bool = False  # it wants only what comes of its prompt, and no token
+    parser: Callable[[], Parser | None] | None = None
+    single_call: bool = False
+    hidden_ids: frozenset[int] = frozenset()  # left out of the text
 
 
 class RequestMaker:
     """Touches no shared state, so that large requests can be made in a thread."""
 
     def __init__(self, config: EngineConfig, model: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._config, self._model, self._tokenizer = config, model, tokenizer
+        self._config, self.model, self.tokenizer = config, model, tokenizer
+        self._template = ChatTemplate(config, tokenizer)
 
     def params(self, fields: dict[str, Any], max_tokens: int | None = 16) -> SamplingParams:
         """Fill in from the model's generation config, and then from the defaults."""
-        model = self._model
+        model = self.model
+        if model.pooling:
+            raise RequestError("This model does not generate text: it is for embeddings or classification", "model")
         params = checked({"max_tokens": max_tokens} | model.sampling_defaults | fields, SamplingParams)
         if params.temperature == 0 and params.n > 1:
             raise RequestError("`n` must be 1 when `temperature` is 0: the choices would all be the same", "n")
@@ -63,67 +80,174 @@ class RequestMaker:
             )
         if params.min_tokens > (params.max_tokens or model.max_len):
             raise RequestError("`min_tokens` exceeds `max_tokens`", "min_tokens")
-        if (params.logprobs or 0) > min(self._config.max_logprobs, model.vocab_size):
-            most = min(self._config.max_logprobs, model.vocab_size)
-            raise RequestError(f"At most {most} logprobs can be asked for (--max-logprobs)", "logprobs")
-        self._check_ids(params.stop_token_ids or (), "stop_token_ids")
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > (most := min(self._config.max_logprobs, model.vocab_size)):
+                raise RequestError(f"At most {most} logprobs can be asked for (--max-logprobs)", field)
+        self.length_limit(params.truncate_prompt_tokens)
+        self.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
+        self.check_ids(params.stop_token_ids or (), "stop_token_ids")
         if params.logit_bias:
-            self._check_ids(params.logit_bias, "logit_bias")
+            self.check_ids(params.logit_bias, "logit_bias")
             params.logit_bias = {key: min(MOST_BIAS, max(-MOST_BIAS, bias)) for key, bias in params.logit_bias.items()}
         params.temperature = params.temperature and max(params.temperature, LEAST_TEMPERATURE)
         return params
 
-    def encode(self, text: str, add_special_tokens: bool, field: str = "prompt") -> list[int]:
-        if len(text) > self._model.max_len * self._model.longest_token:
-            raise self._too_long(f"{len(text)} characters", field)
+    def length_limit(self, truncate: int | None) -> int:
+        """The most tokens that a prompt may have. One that is to be answered must leave room for that."""
+        most = self.model.max_len - (not self.model.pooling)
+        if truncate is not None and (truncate == 0 or truncate > self.model.max_len):
+            problem = f"`truncate_prompt_tokens` must be -1, or from 1 to {self.model.max_len}"
+            raise RequestError(problem, "truncate_prompt_tokens")
+        return min(most, truncate) if truncate and truncate > 0 else most
+
+    def bounded(self, text: str, cut_side: str | None, field: str) -> str:
+        """Refuse or cut a text that cannot fit, before time is spent on tokenizing it."""
+        most = self.model.max_len * self.model.longest_token
+        if len(text) > most:
+            if not cut_side:
+                raise self._too_long(f"{len(text)} characters", field)
+            text = text[-most:] if cut_side == "left" else text[:most]
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"`{field}` is not valid Unicode: {error}", field) from None
-        return self._tokenizer.encode(text, add_special_tokens)
+        return text
 
-    def encode_chat(self, chat: Chat) -> tuple[str, list[int]]:
-        text = self._tokenizer.render(chat)
-        return text, self.encode(text, chat.add_special_tokens, "messages")
+    def countable(self, text: str) -> str:
+        """A text may be counted even if it does not fit the model, but tokenizing takes memory."""
+        if len(text) > MAX_COUNTED_CHARACTERS:
+            raise RequestError(f"At most {MAX_COUNTED_CHARACTERS:,} characters can be tokenized at once")
+        return text
 
-    def make(
+    def render(self, chat: Chat) -> str:
+        chat.callable_tools()
+        return self._template.render(chat)
+
+    def complete(
         self,
         prompts: Sequence[str | list[int]],
         params: SamplingParams,
         options: Options,
         add_special_tokens: bool = True,
-        field: str = "prompt",
     ) -> Request:
-        if len(prompts) * params.n > MAX_SEQUENCES:
-            raise RequestError(f"The number of prompts times `n` must be at most {MAX_SEQUENCES}", field)
-        # With caching off, a salt of its own still lets a request's choices share their prompt.
-        salt = (options.cache_salt or "").encode() if self._config.enable_prefix_caching else os.urandom(16)
-        encoded = (self.encode(text, add_special_tokens) if isinstance(text, str) else text for text in prompts)
-        end_ids = sorted({*self._model.eos_ids, *(params.stop_token_ids or ())})
-        return Request(
-            [self._prompt(tokens, params, salt, field) for tokens in encoded], params, options, salt, end_ids
-        )
+        request = self._generation(prompts, params, options, add_special_tokens, "prompt")
+        structure = _structure_of(params.structured_outputs)
+        self._guide(request, structure and structure_grammar(structure))
+        return request
 
-    def _prompt(self, tokens: list[int], params: SamplingParams, salt: bytes, field: str) -> Prompt:
-        model = self._model
-        if not tokens:
-            raise RequestError(f"`{field}` is empty", field)
-        if len(tokens) >= model.max_len:
-            raise self._too_long(f"{len(tokens)} tokens", field)
-        self._check_ids(tokens, field)
-        packed, hashes = array("i", tokens), list[bytes]()
-        extend_hashes(hashes, salt, packed, self._config.block_size)
-        max_tokens = min(params.max_tokens or model.max_len, model.max_output, model.max_len - len(tokens))
-        return Prompt(tokens, packed.tobytes(), hashes, max_tokens)
+    def chat(self, chat: Chat, params: SamplingParams, options: Options, parsed: bool = True) -> tuple[str, Request]:
+        """The prompt's text, and the request. Unless `parsed`, the reply is plain text, markers and all."""
+        _check_size(chat.tools, "tools")
+        text, tools, forced, form = self.render(chat), chat.callable_tools(), chat.forces_call, self._template.format
+        request = self._generation([text], params, options, chat.add_special_tokens, "messages")
+        end, answer = text[-PROMPT_END:], _structure_of(params.structured_outputs)
+        request.single_call = not chat.parallel_tool_calls or not isinstance(chat.tool_choice, str)
+        request.guide_field = "structured_outputs" if answer and not forced else "tools"
+        self._guide(request, form.grammar(end, tools, forced, not request.single_call, answer))
+        if parsed and form.parser(end, tools, forced):
+            request.parser = lambda: form.parser(end, tools, forced)
+            request.hidden_ids -= self._template.marker_ids
+        return text.replace(BREAKER, ""), request
 
-    def _check_ids(self, ids: Iterable[int], field: str) -> None:
-        size = self._model.vocab_size
+    def make(self, prompts: Iterable[list[int]], params: SamplingParams, options: Options, field: str) -> Request:
+        """The ids must have been checked."""
+        model, salt = self.model, options.tenant + (options.cache_salt or "").encode()
+        if not self._config.enable_prefix_caching:
+            salt = os.urandom(16)  # which still lets a request's choices share their prompt
+        request = Request([], params, options, salt, sorted({*model.eos_ids, *(params.stop_token_ids or ())}))
+        for tokens in prompts:
+            if not tokens:
+                raise RequestError(f"`{field}` is empty", field)
+            if len(tokens) > self.length_limit(None):
+                raise self._too_long(f"{len(tokens)} tokens", field)
+            packed, hashes = array("i", tokens), list[bytes]()
+            if model.cache_groups:
+                extend_hashes(hashes, salt, packed, self._config.block_size)
+            max_tokens = min(params.max_tokens or model.max_len, model.max_output, model.max_len - len(tokens))
+            request.prompts.append(Prompt(tokens, packed.tobytes(), hashes, max(1, max_tokens)))
+        return request
+
+    def cut(self, tokens: list[int], truncate: int | None, side: str, field: str) -> list[int]:
+        if truncate:
+            most = self.length_limit(truncate)
+            tokens = tokens[-most:] if side == "left" else tokens[:most]
+        self.check_ids(tokens, field)
+        return tokens
+
+    def check_ids(self, ids: Iterable[int], field: str) -> None:
+        size = self.model.vocab_size
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < size:
                 raise RequestError(f"`{field}` has the token id {extreme}; ids go from 0 to {size - 1}", field)
 
+    def _generation(
+        self, prompts: Sequence[str | list[int]], params: SamplingParams, options: Options, special: bool, field: str
+    ) -> Request:
+        def tokens_of(prompt: str | list[int]) -> list[int]:
+            if isinstance(prompt, str):
+                prompt = self.tokenizer.encode(self.bounded(prompt, side if truncate else None, field), special)
+            return self.cut(prompt, truncate, side, field)
+
+        check_count(len(prompts) * params.n, field)
+        truncate, side = params.truncate_prompt_tokens, params.truncation_side or "left"
+        request = self.make(map(tokens_of, prompts), params, options, field)
+        request.hidden_ids = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        return request
+
+    def _guide(self, request: Request, grammar: str | None) -> None:
+        params, words = request.params, set[tuple[int, ...]]()
+        for field in ("ignore_eos", "min_tokens") if grammar else ():
+            if getattr(params, field):
+                raise RequestError(
+                    f"`{field}` cannot be combined with a grammar, which decides where output ends", field
+                )
+        for word in params.bad_words or ():
+            bare = self.bounded(word, None, "bad_words").lstrip() or word
+            words.update(tuple(self.tokenizer.encode(form, False)) for form in (bare, f" {bare}"))
+        if sum(map(len, words)) > MAX_BAD_TOKENS:
+            raise RequestError(f"`bad_words` may have {MAX_BAD_TOKENS} tokens in all", "bad_words")
+        possible = [list(word) for word in words if word and max(word) < self.model.vocab_size]
+        request.guide = Guide(grammar or "", possible) if grammar or possible else None
+        params.bad_words = params.structured_outputs = None  # a rank needs only the guide
+
     def _too_long(self, size: str, field: str) -> RequestError:
-        most = self._model.max_len
-        return RequestError(
-            f"The model's maximum context length is {most} tokens, output included, but `{field}` has {size}", field
-        )
+        limit = f"{self.model.max_len} tokens" + ("" if self.model.pooling else ", output included")
+        return RequestError(f"The model's maximum context length is {limit}, but `{field}` has {size}", field)
+
+
+def prompts_in(given: str | list[str | int | list[int]], field: str) -> list[Any]:
+    """A text, token ids, or a list of either, as a list."""
+    kinds = set(map(type, given)) if isinstance(given, list) else set()
+    if len(kinds) > 1:
+        raise RequestError(f"`{field}` must be a text, token ids, or a list of one of those two", field)
+    return list(given) if kinds - {int} else [given]
+
+
+def check_count(sequences: int, field: str) -> None:
+    if not 0 < sequences <= MAX_SEQUENCES:
+        raise RequestError(f"`{field}` must make from 1 to {MAX_SEQUENCES} sequences, counting `n` for each", field)
+
+
+def _check_size(value: Any, field: str) -> None:
+    try:
+        size = len(msgspec.json.encode(value))
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"`{field}` is not JSON: {error}", field) from None
+    if size > MAX_SCHEMA_BYTES:
+        raise RequestError(f"`{field}` is larger than {MAX_SCHEMA_BYTES >> 20} MiB", field)
+
+
+def _structure_of(wish: StructuredOutputsParams | None, field: str = "structured_outputs") -> Structure | None:
+    if wish is None:
+        return None
+    _check_size(wish, field)
+    match [
+        (kind, spec) for kind, spec in msgspec.structs.asdict(wish).items() if spec is not None and spec is not False
+    ]:
+        case [("json_object", _)]:
+            return Structure("json", {"type": "object"})
+        case [("json", str(text))]:
+            return Structure("json", parse_object(text, f"`{field}.json`", field))
+        case [("json" | "regex" | "choice" | "grammar" as kind, spec)]:
+            return Structure(kind, spec)
+    raise RequestError(f"`{field}` needs exactly one of json, json_object, regex, choice and grammar", field)

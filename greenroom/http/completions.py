@@ -1,46 +1,74 @@
 """POST /v1/completions."""
 
-from typing import Any
+import itertools
 
 import msgspec
 
-from greenroom.errors import RequestError, checked
+from greenroom.errors import checked
 from greenroom.frontend.generation import Delta, Scored
-from greenroom.frontend.requests import Options, Request
-from greenroom.http.openai import Exchange
+from greenroom.frontend.outputs import prompt_logprobs_of
+from greenroom.frontend.requests import Request, prompts_in
+from greenroom.http.exchange import Json
+from greenroom.http.openai import UNSUPPORTED, ChoicesExchange
 
 
 class Fields(msgspec.Struct):
     prompt: str | list[str | int | list[int]]
     add_special_tokens: bool = True
+    echo: bool = False
+    max_tokens: int | None = None
 
 
-class Completion(Exchange):
+class Completion(ChoicesExchange):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    unsupported = UNSUPPORTED | {"tools": [[]]}
 
-    def translate(self, fields: dict[str, Any], options: Options) -> Request:
-        own, maker = checked(fields, Fields), self.server.requests
-        kinds = set(map(type, own.prompt)) if isinstance(own.prompt, list) else set()
-        if len(kinds) > 1:
-            raise RequestError("`prompt` must be a text, token ids, or a list of one of those two", "prompt")
-        prompts: Any = own.prompt if kinds - {int} else [own.prompt]
-        return maker.make(prompts, maker.params(fields), options, own.add_special_tokens)
+    def make_request(self, fields: Json) -> Request:
+        own = checked(fields, Fields)
+        prompts = prompts_in(own.prompt, "prompt")
+        self._with_prompt_logprobs = "prompt_logprobs" in fields
+        silent = own.max_tokens == 0 and (own.echo or self._with_prompt_logprobs)
+        params = self.maker.params(fields | {"max_tokens": 1} if silent else fields)
+        if own.echo and params.logprobs is not None:
+            params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
+        request = self.maker.complete(prompts, params, self.options, own.add_special_tokens)
+        request.silent, self._echoes = silent, list[str]()
+        for given, prompt in zip(prompts, request.prompts, strict=True) if own.echo else ():
+            whole = isinstance(given, str) and not params.truncate_prompt_tokens
+            self._echoes += [given if whole else self.maker.tokenizer.backend.decode(prompt.tokens, False)] * params.n
+        return request
 
-    def content(self, delta: Delta) -> dict[str, Any]:
-        content: dict[str, Any] = {"text": delta.text, "logprobs": delta.scored and self._logprobs(delta.scored)}
-        if delta.first and self.delivery.return_token_ids:
-            content["prompt_token_ids"] = delta.prompt.tokens
-        return content
+    def choice(self, delta: Delta) -> Json:
+        echo = self._echoes[delta.index] if self._echoes else ""
+        logprobs = None if delta.scored is None else self._logprobs(delta.scored, len(echo))
+        choice = {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        if delta.first:
+            choice["text"] = echo + delta.text
+            if self._echoes and logprobs:
+                choice["logprobs"] = {key: own + logprobs[key] for key, own in self._echoed_logprobs(delta).items()}
+            if self._with_prompt_logprobs:
+                choice["prompt_logprobs"] = prompt_logprobs_of(delta, self.maker.tokenizer)
+            if self.delivery.return_token_ids:
+                choice["prompt_token_ids"] = delta.prompt.tokens
+        return choice
 
-    def _logprobs(self, scored: list[Scored]) -> dict[str, Any]:
-        text_of = self.server.tokenizer.token_text
+    def _echoed_logprobs(self, delta: Delta) -> Json:
+        (first, *rest), tokenizer = delta.prompt.tokens, self.maker.tokenizer
+        texts = (tokenizer.token_bytes(token) for token in delta.prompt.tokens[:-1])
+        offsets = itertools.accumulate(sum(byte & 0xC0 != 0x80 for byte in text) for text in texts)  # in characters
+        later = self._logprobs(list(map(Scored, rest, offsets, (delta.extra and delta.extra.prompt_logprobs) or ())), 0)
+        head = {"tokens": self.token_name(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+        return {key: [head[key], *values] for key, values in later.items()}
+
+    def _logprobs(self, scored: list[Scored], offset: int) -> Json:
+        name_of, count = self.token_name, self.generation.request.params.logprobs
         return {
-            "tokens": [text_of(one.token) for one in scored],
+            "tokens": [name_of(one.token) for one in scored],
             "token_logprobs": [one.logprobs.logprob for one in scored],
             "top_logprobs": [
-                dict(zip(map(text_of, scores.top_ids), scores.top_logprobs, strict=True))
-                | {text_of(token): scores.logprob}
+                dict(zip(map(name_of, scores.top_ids[:count]), scores.top_logprobs, strict=False))
+                | {name_of(token): scores.logprob}
                 for token, _, scores in scored
             ],
-            "text_offset": [one.text_offset for one in scored],
+            "text_offset": [offset + one.text_offset for one in scored],
         }

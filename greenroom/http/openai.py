@@ -1,44 +1,27 @@
-"""What OpenAI's completions and chat completions have in common."""
+"""What OpenAI's dialects have in common."""
 
-import asyncio
-import contextlib
-import secrets
 import time
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import msgspec
-from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from greenroom.errors import GreenroomError, RequestError, checked
-from greenroom.frontend.generation import Delta, Generation
-from greenroom.frontend.requests import Options, Request
-from greenroom.http.replies import JsonResponse, describe_error, encode_json, parse_fields, read_body
+from greenroom.frontend.generation import Delta, Scored
+from greenroom.frontend.requests import Request
+from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.http.exchange import Json, StreamingExchange
+from greenroom.http.replies import JsonResponse, describe_error, encode_json
 
 if TYPE_CHECKING:
     from greenroom.http.server import ApiServer
 
-INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
-STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
-
-# Fields that would change the answer and are not implemented, each with the values that change nothing.
 UNSUPPORTED: dict[str, list[Any]] = {
-    "allowed_token_ids": [],
     "audio": [],
-    "bad_words": [[]],
     "best_of": [1],
     "chat_template": [],
-    "chat_template_kwargs": [{}],
-    "documents": [[]],
-    "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "guided_choice": [],
@@ -49,17 +32,9 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "logits_processors": [[]],
     "modalities": [["text"]],
     "prompt_embeds": [],
-    "prompt_logprobs": [],
-    "reasoning_effort": ["none"],
     "repetition_detection": [],
-    "response_format": [{"type": "text"}],
-    "return_tokens_as_token_ids": [False],
     "structural_tag": [],
-    "structured_outputs": [],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "truncate_prompt_tokens": [],
     "use_beam_search": [False],
     "web_search_options": [],
 }
@@ -70,138 +45,128 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(msgspec.Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: Json | None = None  # where Responses and Messages have it
+
+    def apply(self, fields: Json, name: str) -> None:
+        """Put it into `fields` as structured outputs."""
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "text":
+            return
+        if "structured_outputs" in fields:
+            raise RequestError(f"Give `{name}` or `structured_outputs`, not both", name)
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"`{name}` has no schema", name)
+        fields["structured_outputs"] = {"json": schema} if self.type == "json_schema" else {"json_object": True}
+
+
 class Delivery(msgspec.Struct):
-    model: str = ""
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
 
 
-class Exchange(ABC):
-    """One request and its reply. A dialect says how its fields become a `Request`, and how a choice looks."""
+class ChoicesExchange(StreamingExchange):
+    """Completions and chat completions, whose replies and chunks are lists of choices."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, server: "ApiServer", headers: Headers, body: bytearray) -> None:
-        fields = parse_fields(body)
-        self.server, self.delivery = server, checked(fields, Delivery)
-        names = server.settings.model_names
-        if self.delivery.model and self.delivery.model not in names:
-            raise RequestError(
-                f"The model `{self.delivery.model[:256]}` does not exist; try `{names[0]}`", "model", 404
-            )
-        for name in UNSUPPORTED.keys() & fields.keys():
-            if fields[name] not in UNSUPPORTED[name] and not (name == "tools" and fields.get("tool_choice") == "none"):
-                raise RequestError(f"`{name}` is not supported", name)
-        for header, name in (("x-data-parallel-rank", "data_parallel_rank"), ("x-vllm-priority", "priority")):
-            with contextlib.suppress(KeyError, ValueError):
-                fields[name] = int(headers[header])
-        self.request = self.translate(fields, checked(fields, Options))
-        request_id = headers.get("x-request-id") or secrets.token_hex(16)
-        self._headers = {"x-request-id": request_id}
+    def translate(self, fields: Json) -> Request:
+        self.delivery = delivery = checked(fields, Delivery)
+        self.streamed, options = delivery.stream, delivery.stream_options
+        self._with_usage = options.include_usage and options.continuous_usage_stats
         self._envelope = {
-            "id": self.id_prefix + (headers.get("x-request-id") or self.delivery.request_id or request_id),
-            "object": self.chunk_object if self.delivery.stream else self.whole_object,
+            "id": self.id_prefix + (self.given_id or delivery.request_id or self.request_id),
+            "object": self.chunk_object if delivery.stream else self.whole_object,
             "created": int(time.time()),
-            "model": self.delivery.model or names[0],
+            "model": self.model,
         }
+        if delivery.stream and fields.get("prompt_logprobs"):
+            raise RequestError("`prompt_logprobs` cannot be streamed", "prompt_logprobs")
+        if delivery.response_format:
+            delivery.response_format.apply(fields, "response_format")
+        request = self.make_request(fields)
+        if delivery.response_format and request.guide_field == "structured_outputs":
+            request.guide_field = "response_format"
+        return request
 
     @abstractmethod
-    def translate(self, fields: dict[str, Any], options: Options) -> Request: ...
+    def make_request(self, fields: Json) -> Request: ...
 
     @abstractmethod
-    def content(self, delta: Delta) -> dict[str, Any]:
-        """The dialect's own part of a choice."""
+    def choice(self, delta: Delta) -> Json: ...
 
-    def extras(self, deltas: list[Delta]) -> dict[str, Any]:
+    def extras(self, deltas: list[Delta]) -> Json:
         """The dialect's own part of a reply or a chunk."""
         return {}
 
-    @classmethod
-    async def endpoint(cls, http: HttpRequest) -> Any:
-        server: ApiServer = http.app.state.server
-        body = await read_body(http, server.settings.stalled_client_timeout)
-        await server.started.wait()
+    def whole(self, deltas: list[Delta]) -> Json:
+        return self._reply(deltas) | self._usage()
 
-        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with server.admitted():
-                small = len(body) <= INLINE_BYTES
-                exchange = (
-                    cls(server, http.headers, body)
-                    if small
-                    else await asyncio.to_thread(cls, server, http.headers, body)
-                )
-                body.clear()
-                await exchange._respond(scope, receive, send)
+    def events(self, delta: Delta) -> bytes:
+        chunk = self._reply([delta])
+        return _event(chunk | self._usage() if self._with_usage else chunk)
 
-        return respond
+    def ending(self, error: GreenroomError | None) -> bytes:
+        last = b""
+        if error:
+            last = _event(describe_error(error))
+        elif self.delivery.stream_options.include_usage:
+            last = _event(self._envelope | {"choices": []} | self._usage())
+        return last + b"data: [DONE]\n\n"
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch_for_hang_up() -> None:
-            await receive()
-            self.server.fail(generation, ClientDisconnect(), "abort")
+    def token_name(self, token: int) -> str:
+        return (
+            f"token_id:{token}" if self.delivery.return_tokens_as_token_ids else self.maker.tokenizer.token_text(token)
+        )
 
-        with self.server.generate(self.request, self.delivery.stream) as generation:
-            watcher = asyncio.create_task(watch_for_hang_up())
-            try:
-                if self.delivery.stream:
-                    await self._stream(generation, send)
-                else:
-                    reply = self._reply(await generation.read()) | _usage(generation)
-                    await JsonResponse(reply, headers=self._headers)(scope, receive, send)
-            finally:
-                watcher.cancel()
-
-    async def _stream(self, generation: Generation, send: Send) -> None:
-        headers = Headers(STREAM_HEADERS | self._headers).raw
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        options = self.delivery.stream_options
-        with_usage = options.include_usage and options.continuous_usage_stats
-        try:
-            while True:
-                events = b""
-                for delta in await generation.read():
-                    chunk = self._reply([delta])
-                    events += _event(chunk | _usage(generation) if with_usage else chunk)
-                if generation.done:
-                    break
-                await send({"type": "http.response.body", "body": events or b": keep-alive\n\n", "more_body": True})
-            if options.include_usage:
-                events += _event(self._envelope | {"choices": []} | _usage(generation))
-        except ClientDisconnect:
-            return
-        except GreenroomError as error:
-            events = _event(describe_error(error))
-        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
-
-    def _reply(self, deltas: list[Delta]) -> dict[str, Any]:
+    def _reply(self, deltas: list[Delta]) -> Json:
         choices = []
         for delta in deltas:
-            choice = {"index": delta.index, **self.content(delta), "finish_reason": delta.finish_reason}
+            choices.append(choice := self.choice(delta))
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason
             if self.delivery.return_token_ids:
                 choice["token_ids"] = delta.tokens
-            choices.append(choice)
         return {**self._envelope, "choices": choices, **self.extras(deltas)}
 
+    def _usage(self) -> Json:
+        prompt, cached, output = self.generation.usage()
+        counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
-def _event(content: dict[str, Any]) -> bytes:
+
+def describe_scores(tokenizer: Tokenizer, scored: Scored, name_of: Any = None) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        name = (name_of or tokenizer.token_text)(token)
+        return {"token": name, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+
+    token, _, scores = scored
+    return entry(token, scores.logprob) | {"top_logprobs": list(map(entry, scores.top_ids, scores.top_logprobs))}
+
+
+def _event(content: Json) -> bytes:
     return b"data: %b\n\n" % encode_json(content)
-
-
-def _usage(generation: Generation) -> dict[str, Any]:
-    prompt, cached, output = generation.usage()
-    counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
-    return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
 
 async def list_models(http: HttpRequest) -> Response:
     server: ApiServer = http.app.state.server
     await server.started.wait()
     facts = {"object": "model", "created": server.created, "owned_by": "greenroom", "root": server.config.model}
-    models = [{"id": name, **facts, "max_model_len": server.model.max_len} for name in server.settings.model_names]
-    return JsonResponse({"object": "list", "data": models})
+    models = {
+        name: {"id": name, **facts, "max_model_len": server.model.max_len} for name in server.settings.model_names
+    }
+    if (name := http.path_params.get("name")) and name not in models:
+        raise RequestError(f"The model `{name[:256]}` does not exist", "model", 404)
+    return JsonResponse(models[name] if name else {"object": "list", "data": list(models.values())})

@@ -1,7 +1,6 @@
 """Routes for probes and operators."""
 
 import os
-import secrets
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ from starlette.responses import Response
 
 from greenroom import __version__
 from greenroom.config import MAX_RANKS
-from greenroom.errors import RequestError, UnavailableError, checked
+from greenroom.errors import UnavailableError, checked
 from greenroom.http.replies import JsonResponse, parse_fields, read_body
 
 if TYPE_CHECKING:
@@ -52,21 +51,12 @@ async def status(http: Request) -> Response:
 
 
 async def scale(http: Request) -> Response:
-    server = _authorized(http)
+    server: ApiServer = http.app.state.server
     fields = parse_fields(await read_body(http, server.settings.stalled_client_timeout))
     await server.command(checked(fields, Scale).data_parallel_size)
     return await status(http)
 
 
 async def restart(http: Request) -> Response:
-    await _authorized(http).command(None)
+    await http.app.state.server.command(None)
     return await status(http)
-
-
-def _authorized(http: Request) -> "ApiServer":
-    server: ApiServer = http.app.state.server
-    scheme, _, key = http.headers.get("authorization", "").partition(" ")
-    offered = key if scheme.lower() == "bearer" else http.headers.get("x-api-key", "")
-    if not secrets.compare_digest(offered.encode("latin-1"), (server.settings.admin_key or "").encode()):
-        raise RequestError("This route needs the admin key", status=401)
-    return server

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from greenroom.errors import GreenroomError, RequestError, UnavailableError
+from greenroom.errors import GreenroomError, RequestError, UnavailableError, parse_object
 
 MAX_BODY_BYTES = 32 << 20
 ERROR_TYPES = {
@@ -17,9 +17,15 @@ ERROR_TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 encode_json = msgspec.json.Encoder().encode
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class JsonResponse(Response):
@@ -47,10 +53,7 @@ async def read_body(request: Request, patience: float) -> bytearray:
 
 def parse_fields(body: bytearray) -> dict[str, Any]:
     """The body's fields. One that is null counts as absent."""
-    try:
-        fields = _decode_object(body.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The request body is not a valid JSON object: {error}") from None
+    fields = parse_object(body.removeprefix(b"\xef\xbb\xbf"), "The request body")
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -68,9 +71,17 @@ def describe_error(error: Exception) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def describe_for_anthropic(error: Exception) -> dict[str, Any]:
+    details = describe_error(error)["error"]
+    kind = ANTHROPIC_TYPES.get(details["code"], "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": details["message"]}}
+
+
 async def error_response(request: Request, error: Exception) -> Response:
     body = describe_error(error)
     status = body["error"]["code"]
+    if request.scope["path"].startswith("/v1/messages"):
+        body = describe_for_anthropic(error)
     # The OpenAI SDK would send a request that has killed ranks twice more.
     headers = {503: {"Retry-After": "1"}, 500: {"x-should-retry": "false"}}.get(status, getattr(error, "headers", None))
     return JsonResponse(body, status, headers)

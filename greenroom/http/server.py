@@ -8,22 +8,15 @@ import time
 from collections.abc import Iterator
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.routing import Route
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
 from greenroom.config import LISTEN_BACKLOG, ServerConfig
-from greenroom.errors import GreenroomError, RequestError, UnavailableError
-from greenroom.frontend.frontend import Frontend
-from greenroom.http import operations
-from greenroom.http.chat import ChatCompletion
-from greenroom.http.completions import Completion
-from greenroom.http.metrics import metrics
-from greenroom.http.openai import list_models
-from greenroom.http.replies import error_response
+from greenroom.errors import RequestError, UnavailableError
+from greenroom.frontend.frontend import KEEP_ALIVE_SECONDS, Frontend
+from greenroom.frontend.generation import Generation
+from greenroom.http.app import make_app
+from greenroom.http.response_store import ResponseStore
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 from greenroom.shm.segment import Descriptor
 
@@ -45,11 +38,15 @@ class ApiServer(Frontend):
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
         self._knows_pool = asyncio.Event()
+        self._readers: dict[Generation, asyncio.Task] = {}
+        self.store = ResponseStore(context.directory, self.settings.response_store_bytes, board.front_ends)
+        app = make_app(self.settings)
+        app.state.server = self
         self._uvicorn = SignalFreeServer(
             uvicorn.Config(
-                self._make_app(), http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+                app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
                 proxy_headers=False, server_header=False, backlog=LISTEN_BACKLOG,
-                timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+                timeout_keep_alive=IDLE_CONNECTION_SECONDS, **self.settings.tls,
             )
         )  # fmt: skip
 
@@ -69,6 +66,27 @@ class ApiServer(Frontend):
         finally:
             counts[self.context.index] -= 1
             self._exit_if_drained()
+
+    @contextlib.contextmanager
+    def heeding(self, generation: Generation) -> Iterator[None]:
+        """Give up a stream that its client has stopped reading. Over TCP the kernel does that."""
+        if self.settings.uds and generation.streamed and (task := asyncio.current_task()):
+            self._readers[generation] = task
+        try:
+            yield
+        except asyncio.CancelledError:
+            if generation in self._readers:
+                raise
+        finally:
+            self._readers.pop(generation, None)
+
+    def tick(self) -> None:
+        super().tick()
+        since = time.monotonic() - self.settings.stalled_client_timeout - 2 * KEEP_ALIVE_SECONDS
+        for generation in [generation for generation in self._readers if generation.heeded_at < since]:
+            self._readers.pop(generation).cancel()
+        if self.store.claim_sweep():
+            self.spawn(asyncio.to_thread(self.store.sweep))
 
     async def command(self, ranks: int | None) -> None:
         """Have the supervisor scale or restart the ranks, and wait until it has."""
@@ -98,25 +116,3 @@ class ApiServer(Frontend):
     async def _serve(self) -> None:
         await self._uvicorn.serve([self._listener])
         self.end()
-
-    def _make_app(self) -> Starlette:
-        routes = [
-            Route("/v1/completions", Completion.endpoint, methods=["POST"]),
-            Route("/v1/chat/completions", ChatCompletion.endpoint, methods=["POST"]),
-            Route("/v1/models", list_models),
-            Route("/health", operations.health),
-            Route("/ping", operations.health, methods=["GET", "POST"]),
-            Route("/ready", operations.ready),
-            Route("/version", operations.version),
-            Route("/status", operations.status),
-            Route("/metrics", metrics),
-        ]
-        if self.settings.admin_key:
-            routes += [
-                Route("/admin/scale", operations.scale, methods=["POST"]),
-                Route("/admin/restart", operations.restart, methods=["POST"]),
-            ]
-        handled = (GreenroomError, HTTPException, ClientDisconnect, Exception)
-        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
-        app.state.server = self
-        return app

@@ -8,13 +8,25 @@ from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo
+from greenroom.models.bert import Bert, Roberta
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, RandomWeights
+from greenroom.models.granite import Granite, GraniteMoe
 from greenroom.models.llama import Llama, Mistral
+from greenroom.models.model import Model
 from greenroom.shm.segment import Descriptor
 from greenroom.shm.tensors import share_tensors
 
-ARCHITECTURES: dict[str, type[Llama]] = {"llama": Llama, "mistral": Mistral, "ministral": Mistral}
+ARCHITECTURES: dict[str, type[Model]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}
 SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings",
@@ -26,10 +38,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise ConfigError(f"{folder} has no config.json")
     try:
         settings, _ = PreTrainedConfig.get_config_dict(folder)
-        kind, classes = settings.get("model_type"), settings.get("architectures") or ["ForCausalLM"]
-        if kind not in ARCHITECTURES or not any(name.endswith("ForCausalLM") for name in classes):
-            supported = ", ".join(ARCHITECTURES)
-            raise ValueError(f"the model type {kind} ({classes[0]}) is not supported; these decoders are: {supported}")
+        if (kind := settings.get("model_type")) not in ARCHITECTURES:
+            raise ValueError(f"the model type {kind} is not supported; these are: {', '.join(ARCHITECTURES)}")
         if quantization := settings.get("quantization_config"):
             raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
         for name in SIZES:
@@ -40,20 +50,20 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error
 
 
-def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Llama:
+def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Model:
     """A model without weights or caches, checked against the checkpoint if there is one."""
     if checkpoint and "lm_head.weight" in checkpoint:
         config.tie_word_embeddings = False  # a stored head wins, as it does in transformers
     model = ARCHITECTURES[config.model_type](build, config)
     if checkpoint:
-        checkpoint.check(build.shapes)
+        checkpoint.check(build.shapes, build.ignored)
     return model
 
 
-def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, shared: Descriptor | None) -> Llama:
+def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, shared: Descriptor | None) -> Model:
     """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
     folder = Path(info.folder)
-    build = Builder(config, kernels, info.dtype, info.max_len)
+    build = Builder(config, kernels, info.dtype, info.max_len, info.pooling)
     checkpoint = None if config.load_format == "dummy" else Checkpoint(folder)
     model = declare_model(build, read_config(folder), checkpoint)
     packed = build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))

@@ -1,84 +1,123 @@
 """From logits to tokens. Only the sequences that ask for an adjustment pay for it."""
 
+from concurrent import futures
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.kernels.interface import Draws, Kernels, Scores, Sequences
-from greenroom.messages import Admission, Logprobs, Result
+from greenroom.kernels.interface import Draws, Kernels
+from greenroom.messages import Admission, Extra, ModelInfo, Result
+from greenroom.runner.masks import Mask, MaskMaker
+from greenroom.runner.scores import PromptScores, as_logprobs
+from greenroom.runner.slots import Slots
 from greenroom.runner.transfer import Download, upload
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
+GRAMMAR_PATIENCE = 0.002  # most compile in this time; the others sit steps out
 
 
 @dataclass(slots=True)
-class Extras:
+class Wishes:
     bias: tuple[Tensor, Tensor] | None
     end_ids: Tensor | None  # masked until `min_length`
     min_length: int
     penalized: bool
     logprobs: int | None
+    mask: Mask | None
 
 
 class Sampled(Download):
-    """A step's result, on its way to the host."""
+    """A step's result, on its way to the host. It has the tokens, and then the scores of the rows that want them."""
 
-    def __init__(self, tokens: Tensor, scores: Scores | None, wanted: dict[int, int], device: torch.device) -> None:
-        """`wanted` is the number of alternatives for each row that has scores."""
-        super().__init__([tokens, *(scores or ())], device)
-        self._wanted = wanted
+    def __init__(
+        self, tensors: list[Tensor], device: torch.device, rows: dict[int, Wishes], withheld: list[int]
+    ) -> None:
+        super().__init__(tensors, device)
+        self._rows, self._withheld = rows, withheld
+        self.prompts: dict[int, PromptScores] = {}
 
     def result(self) -> Result:
-        tokens, *scores = self.wait()
-        logprobs = {}
-        if scores:
-            chosen, ranks, top_ids, top = scores
-            columns = _finite(chosen), ranks.tolist(), top_ids.tolist(), _finite(top)
-            for (row, count), logprob, rank, ids, others in zip(self._wanted.items(), *columns, strict=True):
-                logprobs[row] = [Logprobs(logprob, rank, ids[:count], others[:count])]
-        return Result([[token] for token in tokens.tolist()], logprobs)
+        drawn, *scores = self.wait()
+        tokens, scored = drawn[:, None].tolist(), iter(as_logprobs(scores) if scores else ())
+        result = Result(tokens, {}, extras={row: Extra(prompt.result()) for row, prompt in self.prompts.items()})
+        for row, wishes in self._rows.items():
+            if wishes.logprobs is not None:
+                result.logprobs[row] = [logprobs := next(scored)]
+                del logprobs.top_ids[wishes.logprobs :], logprobs.top_logprobs[wishes.logprobs :]
+            if wishes.mask and (error := wishes.mask.take(tokens[row][0])):
+                result.extras[row] = Extra(error=error)
+        for row in self._withheld:
+            tokens[row] = []
+        return result
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, sequences: Sequences) -> None:
-        self._kernels, self._sequences = kernels, sequences
-        self._extras: dict[int, Extras] = {}
+    def __init__(self, kernels: Kernels, info: ModelInfo, slots: Slots, prompts: dict[int, PromptScores]) -> None:
+        self._kernels, self._slots, self._prompts, self._masks = kernels, slots, prompts, MaskMaker(info)
+        self._wishes: dict[int, Wishes] = {}
 
     def admit(self, admission: Admission) -> None:
-        params = admission.params
+        params, mask = admission.params, self._masks.make(admission)
         bias = end_ids = None
         if params.logit_bias:
             bias = self._upload(list(params.logit_bias)), self._upload(list(params.logit_bias.values()), np.float32)
         if params.min_tokens and admission.end_ids:
             end_ids = self._upload(admission.end_ids)
-        self._extras.pop(admission.slot, None)
-        if bias or end_ids is not None or params.penalized or params.logprobs is not None:
+        if (old := self._wishes.pop(admission.slot, None)) and old.mask and old.mask.matcher:
+            old.mask.matcher.cancel()
+        if bias or mask or end_ids is not None or params.penalized or params.logprobs is not None:
             min_length = admission.prompt_length + params.min_tokens
-            self._extras[admission.slot] = Extras(bias, end_ids, min_length, params.penalized, params.logprobs)
+            self._wishes[admission.slot] = Wishes(bias, end_ids, min_length, params.penalized, params.logprobs, mask)
 
-    def sample(self, logits: Tensor, draws: Draws, host_slots: list[int]) -> tuple[Tensor, Sampled]:
-        rows = [(row, self._extras[slot]) for row, slot in enumerate(host_slots) if slot in self._extras]
-        wanted = {row: extras.logprobs for row, extras in rows if extras.logprobs is not None}
+    def has_masks(self, slots: list[int]) -> bool:
+        return bool(self._wishes) and any(self._wishes[slot].mask for slot in slots if slot in self._wishes)
+
+    def sample(self, logits: Tensor, draws: Draws, slots: list[int]) -> Sampled:
+        kernels, sequences = self._kernels, self._slots.sequences
+        rows = {row: self._wishes[slot] for row, slot in enumerate(slots) if slot in self._wishes}
+        withheld = self._withhold(rows, slots)
+        masks = {row: wishes.mask for row, wishes in rows.items() if wishes.mask}
+        self._forbid(logits, {row: mask.grammar_bits() for row, mask in masks.items()})
+        wanted = {row: wishes.logprobs for row, wishes in rows.items() if wishes.logprobs is not None}
         if wanted:
             scored = self._upload(list(wanted))
             raw = logits.index_select(0, scored)
-        for row, extras in rows:
-            if extras.bias:
-                logits[row].index_add_(0, *extras.bias)
-            if extras.end_ids is not None:
-                too_soon = draws.lengths[row] < extras.min_length
-                logits[row, extras.end_ids] = logits[row, extras.end_ids].masked_fill(too_soon, -torch.inf)
-        if any(extras.penalized for _, extras in rows):
-            self._kernels.penalize(logits, draws, self._sequences)
-        tokens = self._kernels.sample(logits, draws, self._sequences)
-        scores = self._kernels.score(raw, tokens.index_select(0, scored), max(wanted.values())) if wanted else None
-        return tokens, Sampled(tokens, scores, wanted, self._kernels.device)
+        self._forbid(logits, {row: mask.word_bits() for row, mask in masks.items()})
+        for row, wishes in rows.items():
+            if wishes.bias:
+                logits[row].index_add_(0, *wishes.bias)
+            if wishes.end_ids is not None:
+                too_soon = draws.lengths[row] < wishes.min_length
+                logits[row, wishes.end_ids] = logits[row, wishes.end_ids].masked_fill(too_soon, -torch.inf)
+        if any(wishes.penalized for wishes in rows.values()):
+            kernels.penalize(logits, draws, sequences)
+        tokens = kernels.sample(logits, draws, sequences)
+        sequences.tokens.index_put_(draws, tokens)
+        scores = kernels.score(raw, tokens.index_select(0, scored), max(wanted.values())) if wanted else ()
+        sampled = Sampled([tokens, *scores], kernels.device, rows, withheld)
+        for row, slot in enumerate(slots if self._prompts else ()):
+            if slot in self._prompts and row not in withheld:
+                sampled.prompts[row] = self._prompts.pop(slot)
+        return sampled
+
+    def _withhold(self, rows: dict[int, Wishes], slots: list[int]) -> list[int]:
+        """Take out the rows whose grammar is not compiled yet. Their last token will be computed again."""
+        late = {
+            row: mask.matcher for row, own in rows.items() if (mask := own.mask) and mask.matcher and not mask.ready
+        }
+        if not late:
+            return []
+        _, pending = futures.wait(late.values(), GRAMMAR_PATIENCE)
+        withheld = [row for row in late if late[row] in pending]
+        for row in withheld:
+            del rows[row]
+            self._slots.computed[slots[row]] -= 1
+        return withheld
+
+    def _forbid(self, logits: Tensor, bits: dict[int, np.ndarray | None]) -> None:
+        if given := {row: own for row, own in bits.items() if own is not None}:
+            self._kernels.forbid(logits, self._upload(list(given)), self._upload(list(given.values())))
 
     def _upload(self, numbers: list, dtype: type = np.int32) -> Tensor:
         return upload(np.array(numbers, dtype), self._kernels.device)
-
-
-def _finite(logprobs: Tensor) -> list:
-    return logprobs.nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB).tolist()

@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.kernels.interface import Draws, Sequences
+from greenroom.kernels.interface import Sequences
 from greenroom.messages import Admission, ModelInfo
 
 INTEGERS, FLOATS = 3, 6
@@ -24,14 +23,15 @@ class Slots:
         self.spare = config.max_num_seqs  # for padding: it stays at position 0, and its table leads to the null block
         self._count, self._blocks = self.spare + 1, -(-info.max_len // config.block_size)
         self._vocab_size, self._max_len = info.vocab_size, info.max_len
-        widths = 2, INTEGERS, FLOATS, len(info.cache_groups) * self._blocks, info.max_len
+        groups = len(info.cache_groups) or 1
+        widths = 2, INTEGERS, FLOATS, groups * self._blocks, info.max_len
         _, self._scalars_at, _, self._tables_at, self._tokens_at, size = np.cumsum([0, *widths]) * self._count
         if size >= 2**31:
             raise ConfigError("--max-num-seqs times --max-model-len must be under two billion; lower one of them")
         self.words = torch.from_numpy(np.zeros(size, np.int32)).to(device)  # numpy's pages are taken only when used
         seed, integers, floats, tables, tokens = self.words.split([width * self._count for width in widths])
         self.computed, prompt_length, top_k = integers.view(INTEGERS, -1)
-        self.block_tables = tables.view(len(info.cache_groups), self._count, self._blocks).unbind()
+        self.block_tables = tables.view(groups, self._count, self._blocks).unbind()
         self.sequences = Sequences(
             tokens.view(self._count, -1), prompt_length, seed.view(torch.int64), top_k,
             *floats.view(torch.float32).view(FLOATS, -1),
@@ -64,6 +64,3 @@ class Slots:
 
     def token_place(self, slot: int) -> int:
         return self._tokens_at + slot * self._max_len
-
-    def append(self, draws: Draws, tokens: Tensor) -> None:
-        self.sequences.tokens.index_put_(draws, tokens)

@@ -1,10 +1,16 @@
 """File descriptors that can be handed to a new process, and memory behind them."""
 
+import ctypes
 import mmap
 import os
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
 from typing import Any
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+MAP_FIXED, MADV_COLLAPSE = 0x10, 25
 
 
 class Descriptor:
@@ -40,3 +46,16 @@ def new_segment(label: str, size: int = 0) -> Descriptor:
 
 def map_segment(segment: Descriptor) -> mmap.mmap:
     return mmap.mmap(segment.fileno(), 0)
+
+
+def map_in_huge_pages(segment: Descriptor) -> memoryview:
+    """Read-only. Huge pages are read about a tenth faster; they need Linux 6.1, and an address that is aligned."""
+    libc, size = ctypes.CDLL(None, use_errno=True), os.fstat(segment.fileno()).st_size
+    room = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    start = np.frombuffer(room, np.uint8).ctypes.data
+    span = ctypes.c_void_p(start + -start % HUGE_PAGE), ctypes.c_size_t(size)
+    # Private, since kernels before 6.7 refuse a shared mapping of sealed memory. The pages are shared all the same.
+    if libc.mmap(*span, mmap.PROT_READ, mmap.MAP_PRIVATE | MAP_FIXED, segment.fileno(), ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    libc.madvise(*span, MADV_COLLAPSE)  # if it fails, the pages stay small
+    return memoryview(room)[-start % HUGE_PAGE :][:size]

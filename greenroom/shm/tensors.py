@@ -1,7 +1,6 @@
 """Tensors that one process writes and every later one maps."""
 
 import fcntl
-import mmap
 import struct
 import warnings
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from greenroom.shm.segment import Descriptor
+from greenroom.shm.segment import Descriptor, map_in_huge_pages
 
 Index = dict[str, tuple[int, str, list[int]]]  # offset, dtype and shape by name
 FOOTER = struct.Struct("<QQ")  # where the index is, and its size
@@ -25,8 +24,7 @@ def share_tensors(segment: Descriptor, tensors: Iterable[tuple[str, Tensor]]) ->
         _fill(segment, tensors)
         fcntl.fcntl(segment, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     fcntl.lockf(segment, fcntl.LOCK_UN)
-    # Private, since kernels before 6.7 refuse a shared mapping of sealed memory. The pages are shared all the same.
-    memory = mmap.mmap(segment.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    memory = map_in_huge_pages(segment)
     start, size = FOOTER.unpack(memory[-FOOTER.size :])
     shared = {}
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch warns of read-only memory

@@ -15,7 +15,7 @@ TEXT = " naïve 日本語 🎉🎉 a b,\n done"
 @pytest.fixture(scope="module", params=["byte level", "sentencepiece"])
 def tokenizer(request, tmp_path_factory):
     if request.param == "byte level":
-        return Tokenizer(SMOL, None)
+        return Tokenizer(SMOL)
     pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁abdenov,", "▁a", "▁b"]
     backend = Backend(
         models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True)
@@ -26,11 +26,11 @@ def tokenizer(request, tmp_path_factory):
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(
         folder := tmp_path_factory.mktemp("sp")
     )
-    return Tokenizer(str(folder), None)
+    return Tokenizer(str(folder))
 
 
 def stream(tokenizer, prompt, tokens):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special_ids)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -48,7 +48,7 @@ def test_a_prompt_that_ends_inside_a_character_does_not_leak_into_the_output(tok
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_tokens_give_what_the_tokenizer_decodes(seed):
-    tokenizer, rng = Tokenizer(SMOL, None), random.Random(seed)
+    tokenizer, rng = Tokenizer(SMOL), random.Random(seed)
     tokens = [rng.randrange(rng.choice([300, 49152])) for _ in range(200)]
     assert "".join(stream(tokenizer, [100], tokens)) == tokenizer.pretrained.decode(tokens, skip_special_tokens=True)
 

@@ -45,7 +45,7 @@ def cut(name):
         (cut("generation_config.json"), "generation_config.json"),
         (cut("model.safetensors"), "model.safetensors is damaged"),
         (edit_json("config.json", model_type="mamba"), "mamba"),
-        (edit_json("config.json", architectures=["LlamaForSequenceClassification"]), "SequenceClassification"),
+        (edit_json("config.json", architectures=["LlamaForTokenClassification"]), "TokenClassification"),
         (edit_json("config.json", quantization_config={"quant_method": "hqq"}), "hqq"),
         (edit_json("config.json", hidden_act="relu"), "hidden_act relu"),
         (edit_json("config.json", num_key_value_heads=0), "num_key_value_heads"),

@@ -93,8 +93,9 @@ def test_a_lost_supervisor_is_an_error_and_not_a_hang(tiny_model):
 
 
 SCRIPT = """
-import sys
+import signal, sys
 from greenroom import LLM, SamplingParams
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a test run in the background inherits it as ignored
 llm = LLM(sys.argv[1], data_parallel_size=2)
 try:
     print("ready", flush=True)

@@ -1,6 +1,8 @@
 import http.client
 import json
 import random
+import re
+from collections import Counter
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,16 +16,59 @@ ROUTES = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
 }
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"]}
+TOOL, TEXT = {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}, [{"type": "text", "text": "a"}]
+CALL = {"name": "f", "arguments": '{"a": "b"}'}
+ANTHROPIC = {
+    "system": TEXT, "max_tokens": 3, "stop_sequences": ["a"], "thinking": {"type": "disabled"},
+    "tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"},
+    "messages": [
+        {"role": "assistant", "content": [
+            {"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+        ]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}, *TEXT]},
+    ],
+}  # fmt: skip
+FULL_BODIES = {
+    "/v1/completions": {
+        "prompt": [[1, 2], [3]], "max_tokens": 3, "echo": True, "logprobs": 1, "n": 2, "bad_words": ["a b"],
+        "allowed_token_ids": [0, 81, 82], "structured_outputs": {"regex": "a+"}, "truncate_prompt_tokens": 1,
+    },
+    "/v1/chat/completions": {
+        "max_tokens": 3, "tools": [{"type": "function", "function": TOOL}], "tool_choice": "required",
+        "chat_template_kwargs": {"a": 1}, "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
+        "messages": [
+            {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": CALL}]},
+            {"role": "tool", "tool_call_id": "1", "content": TEXT},
+        ],
+    },
+    "/v1/responses": {
+        "max_output_tokens": 3, "instructions": "a", "tools": [{"type": "function", **TOOL}], "top_logprobs": 1,
+        "tool_choice": {"type": "function", "name": "f"}, "text": {"format": {"type": "json_object"}},
+        "reasoning": {"effort": "low"}, "metadata": {"a": "b"},
+        "input": [
+            {"role": "user", "content": TEXT}, {"type": "reasoning", "summary": []},
+            {"type": "function_call", "call_id": "1", **CALL},
+            {"type": "function_call_output", "call_id": "1", "output": "a"},
+        ],
+    },
+    "/v1/messages": ANTHROPIC,
+    "/v1/messages/count_tokens": ANTHROPIC,
+    "/tokenize": {"prompt": "a", "return_token_strs": True},
+    "/detokenize": {"tokens": [1, 2]},
+}  # fmt: skip
 FIELDS = [
     *SamplingParams.__struct_fields__, *UNSUPPORTED, "model", "stream", "stream_options", "priority", "cache_salt",
     "top_logprobs", "max_completion_tokens", "add_special_tokens", "return_token_ids", "request_id",
-    "data_parallel_rank",
+    "data_parallel_rank", "echo", "response_format", "tools", "tool_choice", "chat_template_kwargs", "documents",
+    "reasoning_effort", "return_tokens_as_token_ids", "previous_response_id", "tenant",
 ]  # fmt: skip
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with LiveServer(tiny_model, "--max-model-len", "64") as server:
+    template = "{% for message in messages %}{{ message.content }}.{% endfor %}{{ tools | length if tools }}"
+    with LiveServer(tiny_model, "--max-model-len", "64", "--chat-template", template) as server:
         yield server
         assert not any(actor["restarts"] for actor in server.actors().values())
         assert "Traceback" not in server.log
@@ -37,11 +82,16 @@ def server(tiny_model):
             for prompt in ("", [], [[]], [-1], [SMOL_VOCAB], [2**70], [1, "a"], 5, [1] * 64, "x " * 99)
         ),
         {"prompt": "x" * 2_000_000},
-        {"prompt": ["a"] * 9, "n": 128},
+        {"prompt": ["a"] * 17, "n": 128},
         *({"logit_bias": bias} for bias in ({"-1": 1}, {SMOL_VOCAB: 1}, {"x": 1}, {"1": "x"})),
         *({"stop_token_ids": [token], "min_tokens": 1} for token in (-1, SMOL_VOCAB)),
         *({"max_tokens": count} for count in (0, -1, 65, 1.5)),
         *({"stop": stop} for stop in ([""], ["a"] * 33, "a" * 1025, 1)),
+        *({"allowed_token_ids": ids} for ids in ([-1], [SMOL_VOCAB], [])),
+        *({"truncate_prompt_tokens": count} for count in (0, -2, 65)),
+        {"bad_words": [""]},
+        {"prompt_logprobs": 21},
+        {"prompt_logprobs": 1, "stream": True},
         {"n": 129},
         {"n": 2, "temperature": 0},
         {"min_tokens": 17},
@@ -85,6 +135,7 @@ def test_bad_messages_are_named(server, messages):
         b'{"prompt":"\xff"}',
         b'{"prompt":"\\ud800"}',
         b'{"a":' + b"[" * 100_000,
+        b'{"prompt":"a","b":' + b"[" * 64 + b"]" * 64 + b"}",
         b'{"top_p":NaN}',
     ],
     ids=lambda body: str(body[:20]),
@@ -108,19 +159,36 @@ def test_null_means_the_default(server, route):
     )
 
 
+def variants(rng, body, values):
+    """`body` with one value, at any depth, replaced or left out."""
+    if not (isinstance(body, dict | list) and body) or rng.random() < 0.15:
+        return rng.choice(values)
+    key, body = rng.choice(list(body) if isinstance(body, dict) else range(len(body))), body.copy()
+    body[key] = variants(rng, body[key], values)
+    if rng.random() < 0.05:
+        del body[key]
+    return body
+
+
 def test_no_generated_body_causes_a_server_error_or_harms_a_canary(server):
-    values = [0, 1, 2, -1, 0.5, 1e-320, 1e308, -1e308, 2**31, 2**63 - 1, 2**64, True, False, "", "a", "\0", [], [0],
-              [[0]], ["a"], {}, {"0": -1e308}, {"a": 1}, [{"role": "assistant", "tool_calls": [{}]}]]  # fmt: skip
-    rng, canary, accepted = random.Random(0), {"prompt": "Hi", "seed": 1, "logprobs": 1}, 0
+    values = [0, 1, 2, -1, 0.5, 1e-320, 1e308, -1e308, 2**31, 2**63 - 1, 2**64, True, False, None, "", "a", "\0", [],
+              [0], [[0]], ["a"], [None], {}, {"0": -1e308}, {"a": 1}, [{"role": "assistant", "tool_calls": [{}]}],
+              "<|im_end|>", "\ud800", "assistant", {"$ref": "#"}]  # fmt: skip
+    rng, canary, accepted = random.Random(0), {"prompt": "Hi", "seed": 1, "logprobs": 1}, Counter()
     expected = server.complete(**canary)["choices"]
-    for _ in range(1500):
-        route = rng.choice(list(ROUTES))
-        names = rng.sample([*FIELDS[:18] * 3, *FIELDS, *ROUTES[route]], rng.choice([1, 1, 2]))
-        fields = {name: rng.choice(values) for name in names}
-        with server.open(route, ROUTES[route] | {"max_tokens": 3} | fields) as reply:
+    for _ in range(4000):
+        route = rng.choice(list(FULL_BODIES))
+        if rng.random() < 0.5:
+            fields = variants(rng, FULL_BODIES[route] | {"stream": rng.random() < 0.3}, values)
+        else:
+            names = rng.sample([*FIELDS[:24] * 3, *FIELDS], rng.choice([1, 1, 2]))
+            fields = ROUTES.get(route, FULL_BODIES[route]) | {name: rng.choice(values) for name in names}
+        with server.open(route, json.dumps(fields).encode()) as reply:
             body = reply.read()
-        assert reply.status in (200, 400, 404), (fields, body)
-        if reply.status == 200 and not fields.get("stream"):
-            accepted += bool(json.loads(body, parse_constant=pytest.fail)["choices"])
-    assert accepted > 30
+        assert reply.status in (200, 400, 404), (route, fields, body)
+        if reply.status == 200:
+            accepted[route] += 1
+            for text in re.findall(rb"^(?:data: )?(\{.*)", body, re.MULTILINE):
+                json.loads(text, parse_constant=pytest.fail)
+    assert min(accepted[route] for route in FULL_BODIES) > 10
     assert server.complete(**canary)["choices"] == expected

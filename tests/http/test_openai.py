@@ -85,12 +85,13 @@ def test_the_narrowest_sampling_is_greedy(complete, narrow):
     assert complete(**WEEK | {"temperature": 2, "max_tokens": 5} | narrow).text == " Thursday, Friday, Saturday"
 
 
-@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty"])
-def test_output_penalties_change_repeats_only(complete, penalty):
-    story = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 48}
-    plain, penalized = complete(**story).token_ids, complete(**story, **{penalty: -2}).token_ids
-    assert plain[:2] == penalized[:2]
-    assert len(set(penalized)) < len(set(plain))
+@pytest.mark.parametrize(("penalty", "most_counted"), [("frequency_penalty", 48), ("presence_penalty", 1)])
+def test_output_penalties_come_off_the_raw_logprobs(complete, penalty, most_counted):
+    scores = complete("Once upon a time", temperature=0, max_tokens=48, logprobs=20, **{penalty: 2}).logprobs
+    for index, top in enumerate(scores.top_logprobs):
+        penalized = {text: raw - 2 * min(most_counted, scores.tokens[:index].count(text)) for text, raw in top.items()}
+        assert max(penalized, key=penalized.get) == scores.tokens[index]
+    assert scores.token_logprobs != [max(top.values()) for top in scores.top_logprobs]
 
 
 def test_stop_strings(complete):

@@ -10,6 +10,12 @@ from tests.models_for_tests import SMOL, write_tiny_model
 from tools.in_process import generate, ours_and_theirs
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
 VARIANTS = {
     "plain": {},
     "tied, sharded": {"tie_word_embeddings": True, "shard_size": "20KB"},
@@ -19,6 +25,8 @@ VARIANTS = {
         "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     },
     "yarn rope": {"rope_parameters": SCALED | {"rope_type": "yarn"}},
+    "granite": {"model_type": "granite"} | MULTIPLIERS,
+    "granite experts": {"model_type": "granitemoe", "num_local_experts": 5, "num_experts_per_tok": 2} | MULTIPLIERS,
     "window": {"model_type": "mistral", "sliding_window": 20},
     "mixed windows": {
         "model_type": "ministral",

@@ -38,7 +38,7 @@ class OutputFormat:
         markers = *form.openers, form.closer, *form.inner_markers, *(self._think or ())
         self._marker_ids = {marker: added_tokens[marker] for marker in markers if marker in added_tokens}
         self._control_tokens = [token for token in added_tokens if token.startswith(("<", "["))]
-        self.markers = frozenset(self._marker_ids)
+        self.markers, self.call_opener = frozenset(self._marker_ids), next(iter(form.openers), "")
 
     def parser(self, prompt_end: str, tools: Sequence[Tool], forced: bool) -> Parser | None:
         """None if the reply is all text."""

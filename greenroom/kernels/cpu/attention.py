@@ -164,11 +164,6 @@ def _key_walk(keys: Stored, pages: Longs) -> Walk:
     return Walk(keys, pages, PAGE * pair, pages[1] - pages[0] if LANES == PAGE else LANES * pair)
 
 
-@inlined
-def _value_walk(values: Stored, pages: Longs, head_size: int) -> Walk:
-    return Walk(values, pages, head_size * pairing(values), LANES * pairing(values))
-
-
 @Kernel
 def attend(
     task: int,
@@ -252,8 +247,9 @@ def attend(
                 weights = space.weights + row * CHUNK * pair
                 _weigh(weights, scores, count, states + row * state_size, state_size, np.float32(scale * LOG2_E))
             for at in range(0, head_size, PANEL):
-                walk = _value_walk(cache + at * pair, space.value_pages + first_page, head_size)
-                ahead, mixed = _value_walk(cache + at * pair, pages + LOOKAHEAD, head_size), states + MIXED + at
+                walk = Walk(cache + at * pair, space.value_pages + first_page, head_size * pair, LANES * pair)
+                ahead = Walk(cache + at * PAGE, pages + LOOKAHEAD, PANEL * pair, LANES * pair)  # a share of each page
+                mixed = states + MIXED + at
                 multiply_tile(mixed, state_size, True, space.weights, height, count // PAGE, PAGE // pair, walk, ahead)
 
     for row in range(rows):

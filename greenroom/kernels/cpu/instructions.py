@@ -180,8 +180,7 @@ def is_given(builder: ir.IRBuilder, pointer: Pointer) -> ir.Value:
     return cgutils.is_not_null(builder, pointer.address)
 
 
-@instruction(types.none, PointerType)
-def prefetch(builder: ir.IRBuilder, pointer: Pointer) -> None:
-    """Start reading a cache line. Any address will do, mapped or not."""
-    read, second_level, data = I32(0), I32(2), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.to(builder, I32), read, second_level, data)
+def prefetch(builder: ir.IRBuilder, pointer: Pointer, level: int = 2) -> None:
+    """Start reading a line into that level of the cache. Any address will do, mapped or not."""
+    read, locality, data = I32(0), I32(4 - level), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.to(builder, I32), read, locality, data)

@@ -5,8 +5,8 @@ row of operands by two vectors of weights. Each sum takes its terms in order and
 does not depend on the tile's height or on its place in the tile.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from llvmlite import ir
@@ -17,6 +17,9 @@ from greenroom.kernels.cpu import target
 from greenroom.kernels.cpu.compiler import inlined
 from greenroom.kernels.cpu.instructions import (
     F32,
+    I1,
+    I16,
+    I32,
     I64,
     Floats,
     Longs,
@@ -27,11 +30,12 @@ from greenroom.kernels.cpu.instructions import (
     broadcast,
     call,
     instruction,
+    lanes_of,
     pairing,
     prefetch,
 )
 from greenroom.kernels.cpu.target import LANES, TILE_ROWS
-from greenroom.kernels.cpu.vector import FLOATS, BFloatType, load, load_up_to, multiply_add, store
+from greenroom.kernels.cpu.vector import FLOATS, WORDS, BFloatType, load, load_up_to, multiply_add, store
 
 PANEL = 2 * LANES
 # Operands are laid out as [chunk, row, CHUNK words]. A word is a float32 or a pair of bfloat16. Rows are then a
@@ -40,6 +44,7 @@ CHUNK = 256
 CACHE_LINE = 64
 
 _PAIRS = ir.VectorType(BFloatType(), 2 * LANES)
+_ZERO = I64(0)
 
 
 class Walk(NamedTuple):
@@ -51,14 +56,37 @@ class Walk(NamedTuple):
     second: int  # from a step's first vector to its second
 
 
-def _visit(builder: ir.IRBuilder, walk: Any, run: ir.Value, step: ir.Value) -> tuple[Pointer, Pointer]:
-    start = walk.base.offset(builder, builder.load(walk.runs.offset(builder, run).address))
-    first = start.offset(builder, builder.mul(step, walk.stride))
-    return first, first.offset(builder, walk.second)
+class _Cursor:
+    """A pointer that a loop moves by additions. Given an index, LLVM would multiply, and run out of registers."""
+
+    def __init__(self, builder: ir.IRBuilder, start: Pointer, stride: ir.Value) -> None:
+        self._builder, self._precision, self._stride = builder, start.precision, stride
+        self._variable = cgutils.alloca_once_value(builder, start.address)
+
+    def at(self, offset: ir.Value = _ZERO) -> Pointer:
+        return Pointer(self._builder.load(self._variable), self._precision).offset(self._builder, offset)
+
+    def advance(self) -> None:
+        self._builder.store(self.at(self._stride).address, self._variable)
 
 
-def _load_pairs(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
-    return builder.load(weights.to(builder, _PAIRS), align=2)
+def _shuffle(builder: ir.IRBuilder, vectors: list[ir.Value], lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(*vectors, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def _load_widened(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
+    return [load(builder, place) for place in places]
+
+
+def _load_pairs(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
+    return [builder.load(place.to(builder, _PAIRS), align=2) for place in places]
+
+
+def _load_even_and_odd(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
+    """Widens bfloat16 with a shift and a mask: half the instructions that keeping the columns in order would take."""
+    halves = [builder.load(place.to(builder, lanes_of(I16)), align=2) for place in places]
+    both = builder.bitcast(_shuffle(builder, halves, range(PANEL)), WORDS)
+    return [builder.bitcast(one, FLOATS) for one in (builder.shl(both, WORDS(16)), builder.and_(both, WORDS(-1 << 16)))]
 
 
 def _dot_pairs(builder: ir.IRBuilder, operand: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
@@ -66,9 +94,14 @@ def _dot_pairs(builder: ir.IRBuilder, operand: ir.Value, weights: ir.Value, sums
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, weights, pairs)
 
 
-def _arithmetic(precision: torch.dtype) -> tuple[Callable[..., ir.Value], Callable[..., ir.Value]]:
-    """How a format's weights are loaded, and how their products join the sums."""
-    return (_load_pairs, _dot_pairs) if target.pairing(precision) == 2 else (load, multiply_add)
+def _arithmetic(precision: torch.dtype) -> tuple[Callable[..., list[ir.Value]], Callable[..., ir.Value], list[int]]:
+    """How a format's weights are loaded, how their products join the sums, and which column each lane then holds."""
+    columns = list(range(PANEL))
+    if target.pairing(precision) == 2:
+        return _load_pairs, _dot_pairs, columns
+    if precision == torch.bfloat16:
+        return _load_even_and_odd, multiply_add, columns[::2] + columns[1::2]
+    return _load_widened, multiply_add, columns
 
 
 @instruction(
@@ -88,39 +121,59 @@ def multiply_tile(
 ) -> None:
     """Multiply rows of one chunk of operands by `runs` x `steps` of weights, into `sums`, or onto them if `resume`.
 
-    It prefetches along `ahead` as it goes, since prefetches issued in a burst gain nothing.
+    It prefetches along `ahead`, and the next tile's operands, as it goes: prefetches issued in a burst gain nothing.
     """
     precision = weights.base.precision
-    load_weights, accumulate = _arithmetic(precision)
+    load_weights, accumulate, columns = _arithmetic(precision)
     words = Pointer(operands.to(builder, F32), torch.float32)
-    lines = -(-PANEL * target.pairing(precision) * precision.itemsize // CACHE_LINE)
+    step_bytes = PANEL * target.pairing(precision) * precision.itemsize
 
-    def emit_step(registers: list[list[ir.Value]], run: ir.Value, step: ir.Value) -> None:
-        for upcoming in _visit(builder, ahead, run, step)[:lines]:
-            prefetch(builder, upcoming)
-        vectors = [load_weights(builder, place) for place in _visit(builder, weights, run, step)]
-        column = words.offset(builder, builder.add(builder.mul(run, steps), step))
-        for row, pair in enumerate(registers):
-            operand = broadcast(builder, builder.load(column.offset(builder, I64(row * CHUNK)).address))
-            for register, vector in zip(pair, vectors, strict=True):
-                builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
+    def emit_steps(registers: list[list[ir.Value]], cursors: list[_Cursor], count: int) -> None:
+        column, below, current, upcoming = cursors
+        for at in range(0, count * len(registers), CACHE_LINE // 4) if len(registers) > 2 else ():
+            prefetch(builder, below.at(I64(at)), level=1)
+        for step in range(count):
+            for offset in (_ZERO, ahead.second)[: -(-step_bytes // CACHE_LINE)]:
+                if step * step_bytes % CACHE_LINE == 0:
+                    prefetch(builder, upcoming.at(offset))
+            vectors = load_weights(builder, [current.at(), current.at(weights.second)])
+            for row, pair in enumerate(registers):
+                operand = broadcast(builder, builder.load(column.at(I64(row * CHUNK)).address))
+                for register, vector in zip(pair, vectors, strict=True):
+                    builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
+            for cursor in cursors:
+                cursor.advance()
+
+    def emit_runs(registers: list[list[ir.Value]]) -> None:
+        height = len(registers)
+        column, below = (
+            _Cursor(builder, words, I64(1)),
+            _Cursor(builder, words.offset(builder, I64(height * CHUNK)), I64(height)),
+        )
+        with cgutils.for_range(builder, runs) as run:
+            cursors = [column, below]
+            for walk in (weights, ahead):
+                start = walk.base.offset(builder, builder.load(walk.runs.offset(builder, run.index).address))
+                cursors.append(_Cursor(builder, start, walk.stride))
+            with cgutils.for_range(builder, builder.lshr(steps, I64(1))):
+                emit_steps(registers, cursors, 2)
+            with builder.if_then(builder.trunc(steps, I1)):
+                emit_steps(registers, cursors, 1)
 
     def emit_tile(height: int) -> None:
-        registers = [[cgutils.alloca_once(builder, FLOATS) for _ in range(2)] for _ in range(height)]
-        homes = [
-            (register, sums.offset(builder, builder.add(builder.mul(sums_stride, I64(row)), I64(half * LANES))))
-            for row, pair in enumerate(registers)
-            for half, register in enumerate(pair)
-        ]
-        for register, _ in homes:
-            builder.store(FLOATS(0.0), register)
+        registers = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in range(2)] for _ in range(height)]
+        starts = [sums.offset(builder, builder.mul(sums_stride, I64(row))) for row in range(height)]
+        homes = [[start, start.offset(builder, I64(LANES))] for start in starts]
         with builder.if_then(resume):
-            for register, home in homes:
-                builder.store(load(builder, home), register)
-        with cgutils.for_range(builder, runs) as run, cgutils.for_range(builder, steps) as step:
-            emit_step(registers, run.index, step.index)
-        for register, home in homes:
-            store(builder, home, builder.load(register))
+            for pair, home in zip(registers, homes, strict=True):
+                for half, register in enumerate(pair):
+                    lanes = columns[half * LANES :][:LANES]
+                    builder.store(_shuffle(builder, _load_widened(builder, home), lanes), register)
+        emit_runs(registers)
+        for pair, home in zip(registers, homes, strict=True):
+            for half, place in enumerate(home):
+                lanes = [columns.index(half * LANES + at) for at in range(LANES)]
+                store(builder, place, _shuffle(builder, [builder.load(register) for register in pair], lanes))
 
     for height in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):

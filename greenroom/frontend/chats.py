@@ -1,0 +1,94 @@
+"""A conversation, in the form of OpenAI's chat completions. The other dialects are translated into it."""
+
+import secrets
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from greenroom.errors import RequestError
+from greenroom.frontend.formats import Tool
+
+MAX_TOOLS = 512
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Call(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: Call
+    id: str | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class ToolOffer(Struct):
+    function: Tool
+    type: Literal["function"] = "function"
+
+
+class Named(Struct):
+    name: str
+
+
+class NamedChoice(Struct):
+    function: Named
+
+
+class Chat(Struct):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    tools: Annotated[list[ToolOffer], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(pattern="^[a-z]{1,16}$")] | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def callable_tools(self) -> list[Tool]:
+        tools = [offer.function for offer in self.tools]
+        names = {tool.name for tool in tools}
+        if len(names) < len(tools) or "" in names:
+            raise RequestError("Each of `tools` needs a name of its own", "tools")
+        if isinstance(self.tool_choice, NamedChoice):
+            tools = [tool for tool in tools if tool.name == self.tool_choice.function.name]
+        if self.forces_call and not tools:
+            raise RequestError("`tool_choice` asks for a tool that is not in `tools`", "tool_choice")
+        return [] if self.tool_choice == "none" else tools
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which is all that Mistral's templates take."""
+    return secrets.token_hex(5)[:9]
+
+
+def text_of(content: str | list[ContentPart] | None, field: str = "messages") -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+            raise RequestError(f"Only text content is supported, not a part of type {part.type[:40]!r}", field)
+        if part.text is None and part.refusal is None:
+            raise RequestError(f"A part of type {part.type!r} needs `text`", field)
+    return "\n".join(part.text or part.refusal or "" for part in content)

@@ -1,0 +1,50 @@
+"""POST /tokenize and /detokenize."""
+
+from msgspec import Struct
+
+from greenroom.errors import RequestError, checked
+from greenroom.frontend.chats import Chat
+from greenroom.frontend.generation import Delta
+from greenroom.http.exchange import Exchange, Json
+
+
+class Text(Struct):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class Tokens(Struct):
+    tokens: list[int]
+
+
+class Tokenize(Exchange):
+    unsupported = {"chat_template": []}  # noqa: RUF012
+
+    def translate(self, fields: Json) -> None:
+        own, tokenizer = checked(fields, Text), self.maker.tokenizer
+        if (own.prompt is None) != ("messages" in fields):
+            raise RequestError("Give either `prompt` or `messages`", "prompt")
+        text = self.maker.render(checked(fields, Chat)) if own.prompt is None else own.prompt
+        special = own.prompt is not None if own.add_special_tokens is None else own.add_special_tokens
+        tokens = tokenizer.encode(self.maker.countable(text), special)
+        names = list(map(tokenizer.backend.id_to_token, tokens)) if own.return_token_strs else None
+        self._reply = {
+            "count": len(tokens),
+            "max_model_len": self.maker.model.max_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return self._reply
+
+
+class Detokenize(Exchange):
+    def translate(self, fields: Json) -> None:
+        tokens = checked(fields, Tokens).tokens
+        self.maker.check_ids(tokens, "tokens")
+        (self._text,) = self.maker.tokenizer.backend.decode_batch([tokens], skip_special_tokens=False)
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return {"prompt": self._text}

@@ -1,0 +1,87 @@
+"""Which tokens a sequence may take next: its grammar, its allowed ids and its bad words. This runs on the host."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher
+from transformers import AutoTokenizer
+
+from greenroom.messages import Admission, ModelInfo
+from greenroom.runner.grammars import Grammars
+from greenroom.runner.slots import int32s
+
+
+class Mask:
+    def __init__(
+        self, output: list[int], matcher: Future[LLMatcher] | None, allowed: np.ndarray | None, phrases: list[list[int]]
+    ) -> None:
+        """`allowed` has a bit for each token. No output may end with one of `phrases`."""
+        self.matcher, self._output, self._allowed = matcher, output, allowed
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}
+        for *start, last in phrases:
+            self._banned_after.setdefault(tuple(start), []).append(last)
+        self._lengths = set(map(len, self._banned_after))
+
+    @property
+    def ready(self) -> bool:
+        return not self.matcher or self.matcher.done()
+
+    def grammar_bits(self) -> np.ndarray | None:
+        return np.frombuffer(self.matcher.result().compute_bitmask(), np.int32) if self.matcher else None
+
+    def word_bits(self) -> np.ndarray | None:
+        starts = (tuple(self._output[-length:]) for length in self._lengths)
+        banned = [token for start in starts for token in self._banned_after.get(start, ())]
+        return (
+            self._allowed if self._allowed is None or not banned else self._allowed & ~_bits(banned, len(self._allowed))
+        )
+
+    def take(self, token: int) -> str:
+        """Returns what is wrong, if the sequence cannot go on."""
+        self._output.append(token)
+        if self._allowed is not None and not self._allowed[token // 32] >> token % 32 & 1:
+            return "No token is left that the request allows"
+        if self.matcher and not self.matcher.result().consume_token(token):
+            return f"The output's structure could not be kept: {self.matcher.result().get_error()[:300]}"
+        return ""
+
+
+class MaskMaker:
+    """Grammars compile in a thread, without the GIL, while the other sequences go on."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._info, self._words = info, -(-info.vocab_size // 32)
+        self._thread = ThreadPoolExecutor(1)
+
+    def make(self, admission: Admission) -> Mask | None:
+        guide, ids = admission.guide, admission.params.allowed_token_ids
+        if not (guide or ids):
+            return None
+        output, words = (
+            int32s(admission.tokens, 1)[0, admission.prompt_length :].tolist(),
+            guide.bad_words if guide else [],
+        )
+        matcher = self._thread.submit(self._match, guide.grammar, list(output)) if guide and guide.grammar else None
+        allowed = None
+        if ids or words:
+            allowed = ~_bits((word[0] for word in words if len(word) == 1), self._words)
+            allowed &= _bits(ids, self._words) if ids else -1
+        return Mask(output, matcher, allowed, [word for word in words if len(word) > 1])
+
+    def _match(self, grammar: str, output: list[int]) -> LLMatcher:
+        return self._grammars.matcher_after(grammar, output)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        backend = AutoTokenizer.from_pretrained(self._info.tokenizer_folder).backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        return Grammars(backend.to_str(), max(self._info.vocab_size, backend.get_vocab_size()), self._info.eos_ids)
+
+
+def _bits(ids: Iterable[int], words: int) -> np.ndarray:
+    chosen = np.zeros(32 * words, bool)
+    chosen[list(ids)] = True
+    return np.packbits(chosen, bitorder="little").view(np.int32)

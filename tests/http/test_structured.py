@@ -1,0 +1,119 @@
+import asyncio
+import json
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pydantic
+import pytest
+from transformers import AutoTokenizer
+
+from greenroom.errors import RequestError
+from greenroom.frontend.formats import Structure, structure_grammar
+from greenroom.frontend.vetting import Vetter
+from tests.http.sdks import sdk_clients
+from tests.models_for_tests import SMOL, SMOL_VOCAB
+from tools.live_server import LiveServer, joined
+
+ASK = [{"role": "user", "content": "Describe France."}]
+
+
+class Country(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    in_europe: bool
+
+
+def test_the_sdks_parse_a_schema_in_all_three_dialects(smol_server):
+    openai, anthropic = sdk_clients(smol_server)
+    chat = openai.chat.completions.parse(model=SMOL, messages=ASK, response_format=Country, temperature=0)
+    response = openai.responses.parse(model=SMOL, input=ASK, text_format=Country, temperature=0)
+    assert response.output_parsed == chat.choices[0].message.parsed
+    config = {
+        "format": {"type": "json_schema", "schema": Country.model_json_schema() | {"additionalProperties": False}}
+    }
+    message = anthropic.messages.create(
+        model=SMOL, messages=ASK, max_tokens=99, output_config=config, extra_body={"temperature": 0}
+    )
+    assert Country.model_validate_json(message.content[0].text) == response.output_parsed
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-f]{2}"}, r"\d{3}-[a-f]{2}"),
+        ({"choice": ['say "hi"', "naïve | yes"]}, r'say "hi"|naïve \| yes'),
+        ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
+        ({"grammar": 'start: "a" DIGIT\nDIGIT: /[0-9]/'}, r"a\d"),
+        ({"json": '{"enum": [true, null]}'}, "true|null"),
+    ],
+)
+def test_each_kind_of_structure(smol_server, structure, pattern):
+    for choice in smol_server.complete(prompt="Say:", n=3, seed=0, max_tokens=30, structured_outputs=structure)[
+        "choices"
+    ]:
+        assert re.fullmatch(pattern, choice["text"]) and choice["finish_reason"] == "stop"
+
+
+def test_whitespace_cannot_run_on(smol_server):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"type": "boolean"}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    bias = dict.fromkeys(AutoTokenizer.from_pretrained(SMOL).convert_tokens_to_ids(["Ġ", "Ċ"]), 100)
+    request = {"messages": ASK, "max_tokens": 80, "logit_bias": bias, "structured_outputs": {"json": schema}}
+    (choice,) = smol_server.call("/v1/chat/completions", request)[1]["choices"]
+    jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+    assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"structured_outputs": wish} for wish in (
+            {}, {"json": {"type": "banana"}}, {"regex": "("}, {"regex": "a", "choice": ["a"]}, {"grammar": "root ::= b"},
+            {"json": "{"}, {"json": {"$ref": "https://schemas.invalid/a"}}, {"json": {"description": "a" * 2**20}},
+            {"json": '{"items":' * 70 + "{}" + "}" * 70}, {"structural_tag": "{}"}, {"choice": []},
+        )),
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "banana"}}}},
+        {"response_format": {"type": "json_schema"}},
+        {"ignore_eos": True, "structured_outputs": {"regex": "a"}},
+    ],
+    ids=lambda fields: str(fields)[:60],
+)  # fmt: skip
+def test_a_bad_structure_is_refused(smol_server, fields):
+    status, reply = smol_server.call("/v1/completions", {"prompt": "Hi"} | fields)
+    assert (status, reply["error"]["param"]) == (400, next(iter(fields)))
+
+
+def test_a_grammar_that_takes_too_long_is_killed_and_the_next_is_vetted():
+    async def run():
+        backend = AutoTokenizer.from_pretrained(SMOL).backend_tokenizer
+        vetter = Vetter(lambda: (backend.to_str(), SMOL_VOCAB, [2]), cpu_seconds=0.05)
+        schema = {"properties": {f"key{i}": {"type": "string", "maxLength": 9 + i} for i in range(30000)}}
+        with pytest.raises(RequestError, match="too complex to compile"):
+            await vetter.check(structure_grammar(Structure("json", schema)), "schema")
+        await vetter.check(structure_grammar(Structure("regex", "a")), "regex")
+        vetter.close()
+
+    asyncio.run(run())
+
+
+def test_grammars_bad_words_and_prompt_scores_survive_failover(tiny_model):
+    pattern = "([0-9]{3}-[a-f]{2} ){100}"
+    common = {"prompt": "Hi there", "seed": 3, "max_tokens": 800, "logprobs": 1, "return_token_ids": True}
+    requests = [
+        common | {"structured_outputs": {"regex": pattern}, "n": 2},
+        common | {"allowed_token_ids": [253, 278], "bad_words": ["a a a"], "echo": True},
+    ]
+    with LiveServer(tiny_model, "--enforce-eager") as server, ThreadPoolExecutor(2) as pool:
+        streams = [server.stream(**request) for request in requests]
+        firsts = list(pool.map(next, streams))
+        server.signal("worker", 0, signal.SIGKILL)
+        disturbed = [joined([first, *rest]) for first, rest in zip(firsts, streams, strict=True)]
+        assert disturbed == [joined(server.stream(**request)) for request in requests]
+        assert server.metric("greenroom:failovers_total") >= 2
+    assert all(re.fullmatch(pattern, choice["text"]) for choice in disturbed[0].values())
+    assert " a a " in disturbed[1][0]["text"] and " a a a" not in disturbed[1][0]["text"]
