@@ -35,8 +35,8 @@ from greenroom.messages import (
 )
 
 KEEP_ALIVE_SECONDS = 2.0
-# A crash in a sequence's step is two strikes. A kill from outside is one, since that is rarely a request's doing.
-SUSPECT_STRIKES, FATAL_STRIKES = 2, 4
+# A kill from outside during a sequence's step is one strike: that is its doing only if the machine ran out of memory.
+CRASH_STRIKES, SUSPECT_STRIKES, FATAL_STRIKES = 6, 2, 12
 
 
 @dataclass(slots=True)
@@ -208,7 +208,7 @@ class Frontend(Actor):
             for key in engine.choices.keys() & blame.sequences:
                 engine.mailbox.drain()  # progress made before the fatal step must not clear its strike
                 if choice := engine.choices.get(key):
-                    choice.strikes += 2 if blame.crashed else 1
+                    choice.strikes += CRASH_STRIKES if blame.crashed else 1
                     if choice.strikes >= FATAL_STRIKES:
                         self.fail(choice.generation, PoisonError("The request killed a rank, and did so again alone"))
 

@@ -119,6 +119,18 @@ def test_a_request_that_kills_ranks_fails_alone(server, twin, poison):
     assert restarts(server) == before + 2
 
 
+def test_a_request_is_not_blamed_for_a_run_of_kills_from_outside(server):
+    def rank_at_work():
+        return [rank for rank in (0, 1) if server.metric("vllm:num_requests_running", engine=rank)]
+
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.complete, prompt="Hi", seed=SLOW)
+        for _ in range(5):
+            (rank,) = wait_for(rank_at_work)
+            server.wait_until_back("worker", rank, server.signal("worker", rank, signal.SIGKILL))
+        assert reply.result()["choices"]
+
+
 def test_a_rank_that_keeps_failing_is_left_down_until_a_restart(server, broken, twin):
     broken.write_text("1")
     server.signal("worker", 1, signal.SIGKILL)
