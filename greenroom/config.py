@@ -129,6 +129,7 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         int, Meta(ge=0), about("Failures in a row after which an actor is left down; 0 never restarts")
     ] = 5
     failover_timeout: Annotated[Seconds, about("Seconds that a request waits while no rank can take it")] = 120
+    start_timeout: Annotated[Seconds, about("Seconds that a worker may take to load and warm up")] = 3600
     step_timeout: Annotated[Seconds, about("Seconds after which a step counts as hung")] = 300
     profile_steps: Annotated[
         bool, about("Log where each step's time goes. Kernels then run one by one, which is slower")

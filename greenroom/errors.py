@@ -7,6 +7,7 @@ import msgspec
 
 T = TypeVar("T")
 MAX_NESTING = 64
+MAX_BRACKETS, MAX_COMMAS = 250_000, 5_000_000  # decoding holds the GIL, for a time that grows with these
 
 
 class GreenroomError(Exception):
@@ -53,13 +54,17 @@ def checked(fields: Any, kind: type[T]) -> T:
 
 def parse_object(text: str | bytes | bytearray, what: str, param: str | None = None) -> dict[str, Any]:
     """An untrusted JSON object, shallow enough for any code to walk."""
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    brackets = data.count(b"[") + data.count(b"{")
+    if brackets > MAX_BRACKETS or data.count(b",") > MAX_COMMAS:
+        raise RequestError(f"{what} has more than {MAX_BRACKETS:,} brackets or {MAX_COMMAS:,} commas", param)
     try:
-        fields = msgspec.json.decode(text, type=dict[str, Any])
+        fields = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"{what} is not a valid JSON object: {error}", param) from None
     except RecursionError:
         fields = None
-    level: list[Any] = [fields]
+    level: list[Any] = [fields] if brackets > MAX_NESTING else []
     for _ in range(0 if fields is None else MAX_NESTING):
         values = (value for one in level for value in (one.values() if type(one) is dict else one))
         if not (level := [value for value in values if type(value) in (dict, list)]):

@@ -63,6 +63,7 @@ class ModelInfo(Tagged):
     max_ranks: int  # that the memory or the GPUs allow
     gpus: list[Gpu]  # none if it runs on the CPU
     pooling: Pooling | None
+    tied_head: bool
 
 
 # Between the supervisor and the others

@@ -25,7 +25,12 @@ class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True, repr_omi
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
     grammar: str | None = None
+    lenient: bool = False  # pass over the schema keywords that cannot be enforced
+    # These are refused.
     structural_tag: Any = None
+    whitespace_pattern: Any = None
+    disable_any_whitespace: Any = None
+    disable_additional_properties: Any = None
 
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True, repr_omit_defaults=True):

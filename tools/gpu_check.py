@@ -30,7 +30,7 @@ from greenroom.bench.load import run_load
 from greenroom.bench.results import Run
 from greenroom.bench.settings import BenchSettings
 from tools.in_process import generate, ours_and_theirs
-from tools.live_server import LiveServer, joined
+from tools.live_server import LiveServer, joined, wait_for
 from tools.random_models import random_model, write_model
 
 PARTS = "kernels", "logits", "graphs", "ceilings", "speed_1b", "speed_8b", "invariant", "failover", "transformers"
@@ -119,8 +119,7 @@ class Check:
         ]
         with self._server("8B", "--batch-invariant") as server, ThreadPoolExecutor(len(requests)) as pool:
             streams = pool.map(lambda request: joined(server.stream(**request)), requests)
-            while not server.metric("vllm:generation_tokens_total"):
-                time.sleep(0.01)
+            wait_for(lambda: server.metric("vllm:generation_tokens_total"), 30)
             killed, pid = time.monotonic(), server.signal("worker", 0, signal.SIGKILL)
             server.wait_until_back("worker", 0, pid)
             self.notes.append(f"8B, a killed worker serves again after {time.monotonic() - killed:.1f} s (target: 15)")

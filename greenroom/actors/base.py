@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.actors.mailbox import Mailbox
+from greenroom.actors.stopwatch import Stopwatch
 from greenroom.config import EngineConfig
 from greenroom.messages import ActorStatus, Heartbeat, Message, Role, Roster
 
@@ -30,6 +31,7 @@ class Actor:
         self.loop = asyncio.get_running_loop()
         self.coordinator: Mailbox | None = None
         self.supervisor = self.open_mailbox(SUPERVISOR)
+        self.stopwatch = Stopwatch()
         self._ready = False
         self._ended: asyncio.Future[None] = self.loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -102,6 +104,7 @@ class Actor:
             self.supervisor.send(Heartbeat(self._ready))
             await asyncio.sleep(TICK_SECONDS)
             self.tick()
+            self.stopwatch.report_if_due()
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, details: dict[str, Any]) -> None:
         if "handle" in details and "exception" in details:  # one of our callbacks, as opposed to a client's connection

@@ -30,11 +30,15 @@ class StepRecord:
     def create(cls, max_sequences: int) -> "StepRecord":
         return cls(new_segment("step", 8 * (2 + MOST_QUEUED * max_sequences)))
 
-    def begin(self, plan: Plan) -> None:
+    def describe(self, plan: Plan) -> tuple[np.ndarray, bool]:
+        """Its sequences, and whether it is a suspect's retry."""
         for admission in plan.admissions:
             self._ids[admission.slot], self._suspect[admission.slot] = admission.id, admission.alone
         slots = np.frombuffer(plan.entries, np.int32)[::3]
-        self.running.append((self._ids[slots], len(slots) == 1 and self._suspect[slots[0]]))
+        return self._ids[slots], len(slots) == 1 and self._suspect[slots[0]]
+
+    def begin(self, ids: np.ndarray, alone: bool) -> None:
+        self.running.append((ids, alone))
         self._write()
 
     def finish(self) -> None:

@@ -7,7 +7,6 @@ import msgspec
 
 from greenroom.actors import board as metrics
 from greenroom.actors.base import Actor, Context
-from greenroom.actors.stopwatch import Stopwatch
 from greenroom.engine.pacing import Pacer
 from greenroom.engine.scheduler import Scheduler
 from greenroom.errors import PeerGoneError
@@ -42,7 +41,7 @@ class EngineCore(Actor):
         for link in plans:
             self.loop.add_reader(link.tether, self.end, PeerGoneError("its worker has exited"))
         if self.config.profile_steps:
-            stopwatch = Stopwatch()
+            stopwatch = self.stopwatch
             stopwatch.watch(self._scheduler, add="schedule", plan="schedule", complete="output")
             stopwatch.watch(self._plans, post="transfer")
             stopwatch.watch(self._results, poll="transfer")

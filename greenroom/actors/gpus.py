@@ -1,6 +1,7 @@
 """Finds the GPUs. This touches them, so neither the supervisor nor the fork server may call it."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ def find_gpus(config: EngineConfig, root: Path = Path("/")) -> list[Gpu]:
         raise ConfigError(f"--kv-cache-dtype {config.kv_cache_dtype} needs a GPU")
     if 0 < len(indices) < config.data_parallel_size:
         raise ConfigError(f"--data-parallel-size needs {config.data_parallel_size} GPUs, and there are {len(indices)}")
+    if indices and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise ConfigError("On a GPU, Triton needs a C compiler and Python's headers; install gcc, or set CC")
     return [_describe(index, root) for index in indices]
 
 

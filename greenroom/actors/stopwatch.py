@@ -13,9 +13,8 @@ REPORT_SECONDS = 5.0
 class Stopwatch:
     """A phase's time does not include that of the phases within it."""
 
-    def __init__(self, settle: Callable[[], None] = lambda: None) -> None:
-        """`settle` waits for work that a call has only queued."""
-        self._settle = settle
+    def __init__(self) -> None:
+        self.settle: Callable[[], None] = lambda: None  # waits for work that a call has only queued
         self._seconds = defaultdict[str, float](float)
         self._accounted, self._steps, self._since = 0.0, 0, 0.0
 
@@ -28,11 +27,8 @@ class Stopwatch:
         """That method is called once a step."""
 
         def counted(*arguments: Any) -> Any:
-            result, now = call(*arguments), time.monotonic()
-            self._steps, self._since = self._steps + 1, self._since or now
-            if now - self._since > REPORT_SECONDS:
-                self._report()
-            return result
+            self._steps, self._since = self._steps + 1, self._since or time.monotonic()
+            return call(*arguments)
 
         call = getattr(target, method)
         setattr(target, method, counted)
@@ -41,7 +37,7 @@ class Stopwatch:
         def timed(*arguments: Any, **keywords: Any) -> Any:
             started, accounted = time.perf_counter(), self._accounted
             result = call(*arguments, **keywords)
-            self._settle()
+            self.settle()
             elapsed = time.perf_counter() - started
             self._seconds[phase] += elapsed - (self._accounted - accounted)
             self._accounted = accounted + elapsed
@@ -49,9 +45,12 @@ class Stopwatch:
 
         return timed
 
-    def _report(self) -> None:
-        means = {phase: 1000 * seconds / self._steps for phase, seconds in self._seconds.items()}
+    def report_if_due(self) -> None:
+        if not self._steps or time.monotonic() - self._since < REPORT_SECONDS:
+            return
+        totals, steps = self._seconds.copy(), self._steps  # another thread may be adding to them
+        means = {phase: 1000 * seconds / steps for phase, seconds in totals.items()}
         parts = ", ".join(f"{phase} {mean:.3f}" for phase, mean in sorted(means.items(), key=lambda item: -item[1]))
-        log.info("%d steps of %.3f ms: %s", self._steps, sum(means.values()), parts)
+        log.info("%d steps of %.3f ms: %s", steps, sum(means.values()), parts)
         self._seconds.clear()
         self._steps, self._since = 0, 0.0

@@ -141,9 +141,10 @@ class Supervisor:
             limit = "GPUs" if self._model.gpus else "memory at this --kv-cache-memory-bytes"
             raise GreenroomError(f"There is room for {self._model.max_ranks} ranks at most, for lack of {limit}")
         log.info("Scaling from %d to %d ranks", len(self._ranks), count)
-        for rank in self._ranks[:count]:
-            await self._revive(rank)
+        await asyncio.gather(*map(self._revive, self._ranks[:count]))
         leaving = self._ranks[count:]
+        if leaving and all(rank.state == "down" for rank in self._ranks[:count]):
+            self._report_down(self._ranks[:count])
         await asyncio.gather(*map(self._drain, leaving))
         for rank in leaving:
             self._ranks.remove(rank)
@@ -151,27 +152,29 @@ class Supervisor:
             rank.record.segment.close()
             self._board.forget_rank(rank.index)
         self._place_ranks(count)
-        for rank in self._ranks:
-            await self._await_ready(rank)
+        await self._until(lambda: all(rank.state in ("ready", "down") for rank in self._ranks))
+        self._report_down(self._ranks)
 
     async def _restart_ranks(self) -> None:
         for rank in sorted(self._ranks, key=lambda rank: rank.state == "ready"):
-            if rank.state == "ready":
+            if was_ready := rank.state == "ready":
                 log.info("Restarting %s", rank.title)
                 await self._drain(rank)
                 rank.restart()
             await self._revive(rank)
+            if was_ready:
+                self._report_down([rank])  # the others might not come back either
+        self._report_down(self._ranks)
 
     async def _revive(self, rank: Rank) -> None:
         if rank.state == "down":
             rank.give_fresh_start()
             self._keep(rank)
-        await self._await_ready(rank)
-
-    async def _await_ready(self, rank: Rank) -> None:
         await self._until(lambda: rank.state in ("ready", "down"))
-        if rank.state == "down":
-            raise GreenroomError(f"{rank.title} did not start: {rank.last_death}")
+
+    def _report_down(self, ranks: list[Rank]) -> None:
+        if down := [f"{rank.title} did not start: {rank.last_death}" for rank in ranks if rank.state == "down"]:
+            raise GreenroomError("; ".join(down))
 
     async def _drain(self, rank: Rank) -> None:
         if rank.state == "ready":

@@ -11,7 +11,6 @@ import torch
 from greenroom.actors.base import TICK_SECONDS, Actor, Context
 from greenroom.actors.blame import MOST_QUEUED, StepRecord
 from greenroom.actors.placement import pin_cpus, pin_memory
-from greenroom.actors.stopwatch import Stopwatch
 from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
@@ -42,7 +41,7 @@ class Worker(Actor):
         self._plans, self._results = RingReader(plans), RingWriter(results)
         self._record = StepRecord(record)
         self._finished = self._finished_at_tick = 0
-        self._step_seconds = 0.0
+        self._start_seconds = self._step_seconds = self._started = 0.0
         self._warm = asyncio.Event()
         self._pin(pin_cpus, pin_memory)
 
@@ -58,6 +57,9 @@ class Worker(Actor):
             self._pin(pin_cpus)
 
     def tick(self) -> None:
+        self._start_seconds += 0 if self._warm.is_set() else TICK_SECONDS
+        if self._start_seconds > self.config.start_timeout:
+            raise GreenroomError(f"hung: not ready after {self.config.start_timeout:g} s (--start-timeout)")
         stuck = self._record.running and self._finished == self._finished_at_tick
         self._finished_at_tick, self._step_seconds = self._finished, self._step_seconds + TICK_SECONDS if stuck else 0.0
         if self._step_seconds > self.config.step_timeout:
@@ -75,32 +77,35 @@ class Worker(Actor):
 
     def _run_steps(self, runner: Runner, kernels: Kernels) -> None:
         """While a GPU is busy this spins between its results and the ring; it blocks only when nothing runs."""
-        decode, encode = msgspec.msgpack.Decoder(Plan).decode, msgspec.msgpack.Encoder().encode
-        queued, started = deque[Sampled | Pooled](), 0.0
-
-        def finish_oldest() -> None:
-            nonlocal started
-            result, now = queued.popleft().result(), time.perf_counter()
-            result.seconds, started = now - started, now
-            self._record.finish()
-            self._finished += 1
-            self._results.send(encode(result))
-
+        decode, queued = msgspec.msgpack.Decoder(Plan).decode, deque[Sampled | Pooled]()
         while True:
             if queued and queued[0].done:
-                finish_oldest()
+                self._finish(queued.popleft())
             elif len(queued) < MOST_QUEUED and (data := self._plans.poll() if queued else self._plans.receive()):
-                started = started if queued else time.perf_counter()
+                self._started = self._started if queued else time.perf_counter()
                 plan = decode(data)
                 kernels.set_threads(self._placement.threads)
-                self._record.begin(plan)
+                ids, alone = self._record.describe(plan)
+                while queued and (alone or self._record.running[-1][1]):  # so that a fault has only one suspect
+                    self._finish(queued.popleft())
+                self._record.begin(ids, alone)
                 step = runner.forward(plan)
                 while queued and step.masked:
-                    finish_oldest()
+                    self._finish(queued.popleft())
                 queued.append(runner.sample(step))
 
+    def _finish(self, step: Sampled | Pooled) -> None:
+        result, now = step.result(), time.perf_counter()
+        result.seconds, self._started = now - self._started, now
+        self._record.finish()
+        self._finished += 1
+        self._results.send(msgspec.msgpack.encode(result))
+
     def _profile(self, runner: Runner, kernels: Kernels) -> None:
-        stopwatch = Stopwatch(torch.cuda.synchronize) if self._model.gpus else Stopwatch()
+        stopwatch = self.stopwatch
+        if self._model.gpus:
+            stopwatch.settle = torch.cuda.synchronize
+        stopwatch.watch(self, _finish="output")
         stopwatch.watch(runner, forward="prepare", sample="sample")
         stopwatch.watch(kernels, embed="embed", linear="linear", add_norm="norm", rotate_and_store="rotary")
         stopwatch.watch(kernels, attend="attention", group="experts", grouped_linear="experts", mix="experts")

@@ -1,5 +1,6 @@
 """Sends requests and notes when each piece of the reply arrives."""
 
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,8 @@ class Trace:
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str, extra_body: Body) -> None:
         self._session, self._extra_body = session, extra_body
-        self._base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._base = url if re.search(r"/v\d", url.partition("://")[2]) else f"{url}/v1"
         self.model = ""
 
     async def find_model(self) -> str:
@@ -84,5 +86,9 @@ def _note(trace: Trace, event: Event) -> None:
     for choice in event.choices:
         trace.text += choice.text or choice.delta.get("content") or ""
         # Some servers announce the role before they have a token.
-        if choice.finish_reason or "role" not in choice.delta or trace.text:
+        if (
+            choice.finish_reason
+            or not choice.delta.get("role")
+            or any(map(choice.delta.get, choice.delta.keys() - {"role"}))
+        ):
             trace.arrivals.append(time.perf_counter())

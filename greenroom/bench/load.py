@@ -56,7 +56,7 @@ async def run_load(
                 due += rng.expovariate(level)
             for _ in range(0 if settings.rate else min(int(level), len(jobs))):
                 group.create_task(work())
-        load = f"{level:g}/s" if settings.rate else f"{level} at once"
+        load = f"{level:g}/s" if settings.rate else f"{min(level, len(jobs))} at once"
         return summarize(url, client.model, load, traces, time.perf_counter() - started)
 
 

@@ -67,10 +67,15 @@ def summarize(url: str, model: str, load: str, traces: list[Trace], seconds: flo
 
 def tabulate(url: str, runs: list[Run]) -> Table:
     table = Table("Load", title=Text(url), caption="Times are p50 / p90 / p99", box=None, pad_edge=False)
-    for heading in ("Done", "Failed", "Tokens/s", "First token, ms", "Per token, ms"):
+    for heading in ("Done", "Failed", "Cached", "Tokens/s", "First token, ms", "Per token, ms"):
         table.add_column(heading, justify="right")
     for run in runs:
-        cells = run.requests, sum(run.errors.values()), f"{run.output_tokens_per_s:,.1f}"
+        cells = (
+            run.requests,
+            sum(run.errors.values()),
+            f"{run.cached_tokens / max(1, run.prompt_tokens):.0%}",
+            f"{run.output_tokens_per_s:,.1f}",
+        )
         table.add_row(Text(run.load), *map(str, (*cells, run.first_token_ms or "-", run.per_token_ms or "-")))
     return table
 

@@ -151,7 +151,7 @@ class Scheduler:
         if finish or len(sequence.tokens) >= sequence.max_length:
             finish = finish or "length"
             self._end(sequence)
-        elif sequence.alone:  # it has shown that it can make progress
+        elif sequence.alone and offset > len(sequence.attempt.output):  # it has got through a prefill and a decode
             sequence.alone = False
             self.running.sort()
             heapq.heapify(self._waiting)

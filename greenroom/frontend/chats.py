@@ -32,9 +32,14 @@ class ChatMessage(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: Call | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.function_call and not self.tool_calls:
+            self.tool_calls = [ToolCall(self.function_call)]
 
 
 class ToolOffer(Struct):
@@ -48,6 +53,7 @@ class Named(Struct):
 
 class NamedChoice(Struct):
     function: Named
+    type: Literal["function"] = "function"
 
 
 class Chat(Struct):

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import msgspec
+
 from greenroom.actors.base import Actor, Context
 from greenroom.actors.board import FAILOVERS, Board
 from greenroom.actors.coordinator import RankView
@@ -37,6 +39,8 @@ from greenroom.messages import (
 KEEP_ALIVE_SECONDS = 2.0
 # A kill from outside during a sequence's step is one strike: that is its doing only if the machine ran out of memory.
 CRASH_STRIKES, SUSPECT_STRIKES, FATAL_STRIKES = 6, 2, 12
+MOST_LONE_CRASHES = 2  # even with progress between them
+MOST_LOSSES = 24  # of its rank with no progress, for a request that kills one outside any step
 
 
 @dataclass(slots=True)
@@ -65,7 +69,7 @@ class Frontend(Actor):
 
     async def vet(self, request: Request) -> None:
         if request.guide and request.guide.grammar:
-            await self.vetter.check(request.guide.grammar, request.guide_field)
+            request.guide.grammar = await self.vetter.check(request.guide.grammar, request.guide_field)
 
     @contextmanager
     def generate(self, request: Request, streamed: bool) -> Iterator[Generation]:
@@ -153,7 +157,7 @@ class Frontend(Actor):
         if not before:
             choice.cached_tokens, choice.admitted_at = output.cached_tokens, output.admitted
         choice.extend(output)
-        choice.strikes = 0
+        choice.strikes = choice.losses = 0
         count_tokens(engine.cells, choice, before, now)
         if choice.finish_reason:
             count_ending(engine.cells, choice, choice.finish_reason)
@@ -176,6 +180,8 @@ class Frontend(Actor):
         statuses = [actor for actor in self.roster.actors if actor.role == "engine"]
         ready = {actor.rank: actor.name for actor in statuses if actor.state == "ready"}
         rank = None if choice.attempt else choice.generation.request.options.data_parallel_rank
+        if all(actor.rank != rank or actor.state == "down" for actor in statuses):
+            rank = None  # its rank has gone while it waited
         if ready and choice.strikes >= SUSPECT_STRIKES:
             # All suspects go to one rank, and not to the last one standing while another is on its way.
             if len(ready) > 1 or all(actor.state != "starting" for actor in statuses):
@@ -195,10 +201,12 @@ class Frontend(Actor):
             )
         self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
         prompt, generation = choices[0].prompt, choices[0].generation
-        request = generation.request
+        request, params = generation.request, generation.request.params
+        if params.stop:  # a rank has no use for them
+            params = msgspec.structs.replace(params, stop=None)
         engine.mailbox.send(
             Submit(
-                prompt.packed, request.salt, prompt.hashes, request.params, prompt.max_tokens, request.end_ids,
+                prompt.packed, request.salt, prompt.hashes, params, prompt.max_tokens, request.end_ids,
                 request.options.priority, generation.arrived_at, attempts, request.guide,
             )
         )  # fmt: skip
@@ -209,7 +217,8 @@ class Frontend(Actor):
                 engine.mailbox.drain()  # progress made before the fatal step must not clear its strike
                 if choice := engine.choices.get(key):
                     choice.strikes += CRASH_STRIKES if blame.crashed else 1
-                    if choice.strikes >= FATAL_STRIKES:
+                    choice.lone_crashes += blame.crashed and len(blame.sequences) == 1
+                    if choice.strikes >= FATAL_STRIKES or choice.lone_crashes > MOST_LONE_CRASHES:
                         self.fail(choice.generation, PoisonError("The request killed a rank, and did so again alone"))
 
     def _lose(self, name: str) -> None:
@@ -217,7 +226,12 @@ class Frontend(Actor):
         engine.mailbox.close()
         FAILOVERS.observe(engine.cells, len(engine.choices))
         self._unplaced.update(dict.fromkeys(engine.choices.values(), time.monotonic()))
+        lost = list(engine.choices.values())
         self._release(engine, list(engine.choices), tell=False)
+        for choice in lost:
+            choice.losses += 1
+            if choice.losses > MOST_LOSSES:
+                self.fail(choice.generation, PoisonError(f"The request lost its rank {choice.losses} times in a row"))
 
     def _withdraw(self, choices: list[Choice], reason: str | None = None) -> None:
         unfinished = {choice.id: choice for choice in choices if not choice.finish_reason}

@@ -54,7 +54,9 @@ class Choice:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.reasoning_tokens = 0
-        self.attempt = self.strikes = 0
+        self.attempt = 0
+        self.strikes = self.losses = 0  # since its last progress
+        self.lone_crashes = 0
         self.admitted_at = self.first_token_at = self.last_token_at = 0.0
         self._params, self._text_length = params, 0
         self._detokenizer = Detokenizer(generation.tokenizer, prompt.tokens, request.hidden_ids)

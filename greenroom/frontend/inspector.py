@@ -80,6 +80,7 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         max_ranks=0,
         gpus=gpus,
         pooling=pooling,
+        tied_head=bool(getattr(settings, "tie_word_embeddings", False)),
     )
     fit_cache(config, info, build)
     if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:

@@ -150,10 +150,7 @@ class LLM:
     def _params(self, params: Any) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"`sampling_params` takes SamplingParams, not {type(params).__name__}")
-        fields = msgspec.structs.asdict(params) if params else {}
-        if isinstance(structure := fields.get("structured_outputs"), msgspec.Struct):
-            fields["structured_outputs"] = msgspec.structs.asdict(structure)  # so that it is checked too
-        return self._frontend.requests.params(fields)
+        return self._frontend.requests.params(_plain(msgspec.structs.asdict(params)) if params else {})
 
     def _generate(self, jobs: Sequence[tuple[str | None, Request]], show: bool) -> list[RequestOutput]:
         def output_of(generation: Generation, deltas: list[Delta]) -> RequestOutput:
@@ -222,6 +219,17 @@ class LLM:
         return [outputs[index] for index in range(len(requests))]
 
 
+def _plain(value: Any) -> Any:
+    """As built-in types, so that all of it is checked, and numpy's and torch's numbers are taken."""
+
+    def convert(other: Any) -> Any:
+        if not (isinstance(other, Mapping) or hasattr(other, "tolist")):
+            raise RequestError(f"A prompt or a parameter cannot be of the type {type(other).__name__}")
+        return dict(other) if isinstance(other, Mapping) else other.tolist()
+
+    return msgspec.to_builtins(value, enc_hook=convert)
+
+
 def _fields_of_all(prompts: Any) -> list[PromptFields]:
     def as_mapping(prompt: Any) -> Mapping[str, Any]:
         return (
@@ -230,7 +238,7 @@ def _fields_of_all(prompts: Any) -> list[PromptFields]:
             else {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         )
 
-    many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    many = _plain([prompts] if isinstance(prompts, str | Mapping) else list(prompts))
     return [
         checked(as_mapping(prompt), PromptFields) for prompt in ([many] if many and isinstance(many[0], int) else many)
     ]

@@ -11,7 +11,7 @@ import msgspec
 from greenroom.config import EngineConfig
 from greenroom.engine.hashing import extend_hashes
 from greenroom.errors import RequestError, checked, parse_object
-from greenroom.frontend.chats import Chat
+from greenroom.frontend.chats import Chat, text_of
 from greenroom.frontend.formats import Parser, Structure, structure_grammar
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import BREAKER, Tokenizer
@@ -20,7 +20,9 @@ from greenroom.sampling import Int64, SamplingParams, StructuredOutputsParams
 
 MAX_SEQUENCES = 2048  # prompts times n
 MAX_SCHEMA_BYTES = 1 << 20  # of a structure, or of all tools together
-MAX_COUNTED_CHARACTERS = 8_000_000
+MAX_CHARACTERS = 8_000_000
+MAX_REPEATED = 2_000_000  # ids that each sequence takes to its rank, times the sequences
+LEAST_POOLED_CHARACTERS = 1 << 20  # for WordPiece, white space makes no tokens
 MAX_BAD_TOKENS = 32768
 PROMPT_END = 200  # characters, in which a template may have opened or closed the reasoning
 LEAST_TEMPERATURE = 0.01
@@ -84,7 +86,9 @@ class RequestMaker:
             if (getattr(params, field) or 0) > (most := min(self._config.max_logprobs, model.vocab_size)):
                 raise RequestError(f"At most {most} logprobs can be asked for (--max-logprobs)", field)
         self.length_limit(params.truncate_prompt_tokens)
-        self.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
+        if params.allowed_token_ids:
+            params.allowed_token_ids = list(set(params.allowed_token_ids))
+            self.check_ids(params.allowed_token_ids, "allowed_token_ids")
         self.check_ids(params.stop_token_ids or (), "stop_token_ids")
         if params.logit_bias:
             self.check_ids(params.logit_bias, "logit_bias")
@@ -103,6 +107,8 @@ class RequestMaker:
     def bounded(self, text: str, cut_side: str | None, field: str) -> str:
         """Refuse or cut a text that cannot fit, before time is spent on tokenizing it."""
         most = self.model.max_len * self.model.longest_token
+        if self.model.pooling:
+            most = max(most, LEAST_POOLED_CHARACTERS)
         if len(text) > most:
             if not cut_side:
                 raise self._too_long(f"{len(text)} characters", field)
@@ -113,14 +119,9 @@ class RequestMaker:
             raise RequestError(f"`{field}` is not valid Unicode: {error}", field) from None
         return text
 
-    def countable(self, text: str) -> str:
-        """A text may be counted even if it does not fit the model, but tokenizing takes memory."""
-        if len(text) > MAX_COUNTED_CHARACTERS:
-            raise RequestError(f"At most {MAX_COUNTED_CHARACTERS:,} characters can be tokenized at once")
-        return text
-
     def render(self, chat: Chat) -> str:
         chat.callable_tools()
+        check_characters(sum(len(text_of(message.content)) for message in chat.messages), "messages")
         return self._template.render(chat)
 
     def complete(
@@ -190,6 +191,8 @@ class RequestMaker:
 
         check_count(len(prompts) * params.n, field)
         truncate, side = params.truncate_prompt_tokens, params.truncation_side or "left"
+        if truncate == -1:
+            truncate = max(1, self.model.max_len - (params.max_tokens or 1))
         request = self.make(map(tokens_of, prompts), params, options, field)
         request.hidden_ids = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         return request
@@ -208,6 +211,15 @@ class RequestMaker:
             raise RequestError(f"`bad_words` may have {MAX_BAD_TOKENS} tokens in all", "bad_words")
         possible = [list(word) for word in words if word and max(word) < self.model.vocab_size]
         request.guide = Guide(grammar or "", possible) if grammar or possible else None
+        repeated = {
+            "allowed_token_ids": len(params.allowed_token_ids or ()),
+            "logit_bias": 2 * len(params.logit_bias or ()),
+            "bad_words": sum(map(len, possible)),
+            request.guide_field: len(grammar or "") // 16,
+        }
+        if sum(repeated.values()) * len(request.prompts) * params.n > MAX_REPEATED:
+            field = max(repeated, key=repeated.__getitem__)
+            raise RequestError(f"`{field}` is too large for so many prompts and choices; split the request", field)
         params.bad_words = params.structured_outputs = None  # a rank needs only the guide
 
     def _too_long(self, size: str, field: str) -> RequestError:
@@ -221,6 +233,19 @@ def prompts_in(given: str | list[str | int | list[int]], field: str) -> list[Any
     if len(kinds) > 1:
         raise RequestError(f"`{field}` must be a text, token ids, or a list of one of those two", field)
     return list(given) if kinds - {int} else [given]
+
+
+def check_characters(count: int, field: str) -> None:
+    if count > MAX_CHARACTERS:
+        raise RequestError(
+            f"`{field}` has more than the {MAX_CHARACTERS:,} characters that are tokenized at once", field
+        )
+
+
+def countable(text: str) -> str:
+    """A text may be counted even if it does not fit the model, but tokenizing takes memory."""
+    check_characters(len(text), "prompt")
+    return text
 
 
 def check_count(sequences: int, field: str) -> None:
@@ -241,13 +266,16 @@ def _structure_of(wish: StructuredOutputsParams | None, field: str = "structured
     if wish is None:
         return None
     _check_size(wish, field)
-    match [
-        (kind, spec) for kind, spec in msgspec.structs.asdict(wish).items() if spec is not None and spec is not False
-    ]:
+    given = {
+        kind: spec for kind, spec in msgspec.structs.asdict(wish).items() if spec is not None and spec is not False
+    }
+    lenient = given.pop("lenient", False)
+    match list(given.items()):
         case [("json_object", _)]:
             return Structure("json", {"type": "object"})
         case [("json", str(text))]:
-            return Structure("json", parse_object(text, f"`{field}.json`", field))
+            return Structure("json", parse_object(text, f"`{field}.json`", field), lenient)
         case [("json" | "regex" | "choice" | "grammar" as kind, spec)]:
-            return Structure(kind, spec)
-    raise RequestError(f"`{field}` needs exactly one of json, json_object, regex, choice and grammar", field)
+            return Structure(kind, spec, lenient)
+    problem = f"`{field}` takes exactly one of json, json_object, regex, choice and grammar, not: {', '.join(given)}"
+    raise RequestError(problem, field)

@@ -1,17 +1,20 @@
 """Requests for embeddings, labels and scores, and what becomes of the vectors that they get back."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from tokenizers import Encoding
 
 from greenroom.errors import RequestError
 from greenroom.frontend.generation import Delta
-from greenroom.frontend.requests import Options, Request, RequestMaker, check_count
+from greenroom.frontend.requests import Options, Request, RequestMaker, check_characters, check_count
 from greenroom.sampling import PoolingParams, SamplingParams
 
 Task = Literal["embed", "classify", "score"]
 Input = str | list[int] | tuple[str, str]
+ENCODED_TOGETHER = 16  # so that a text that is too long stops the work soon
 
 
 class VectorJob:
@@ -26,20 +29,25 @@ class VectorJob:
         if params.dimensions and (task != "embed" or params.dimensions > pooling.width):
             raise RequestError(f"`dimensions` is for embeddings, and at most {pooling.width}", "dimensions")
         self._maker, self._params, self._options, self.pooling = maker, params, options, pooling
+        self.normalizes = pooling.activation == "normalize" and params.use_activation
         self._pairs = np.zeros((2, 0), int)
 
     def request(self, inputs: Sequence[Input], field: str) -> Request:
         check_count(len(inputs), field)
         maker, params = self._maker, self._params
         truncate, side, special = params.truncate_prompt_tokens, params.truncation_side, params.add_special_tokens
-        texts = [self._prepared(one, field) for one in inputs if not isinstance(one, list)]
-        if truncate and texts:
-            most, pair = maker.length_limit(truncate), isinstance(texts[0], tuple)
-            if most <= special * maker.tokenizer.backend.num_special_tokens_to_add(pair):
-                raise RequestError("`truncate_prompt_tokens` leaves no room for text", "truncate_prompt_tokens")
-            encodings = iter(maker.tokenizer.encode_cut(texts, special, most, side))
-        else:
-            encodings = iter(maker.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=special))
+        texts, most = [one for one in inputs if not isinstance(one, list)], maker.length_limit(truncate)
+        check_characters(sum(len(one) if isinstance(one, str) else len(one[0]) + len(one[1]) for one in texts), field)
+        if texts and most <= special * maker.tokenizer.backend.num_special_tokens_to_add(isinstance(texts[0], tuple)):
+            raise RequestError("`truncate_prompt_tokens` leaves no room for text", "truncate_prompt_tokens")
+
+        def encode(start: int) -> list[Encoding]:
+            some = [self._prepared(one, field) for one in texts[start : start + ENCODED_TOGETHER]]
+            if truncate:
+                return maker.tokenizer.encode_cut(some, special, most, side)
+            return maker.tokenizer.backend.encode_batch_fast(some, add_special_tokens=special)
+
+        encodings = itertools.chain.from_iterable(map(encode, range(0, len(texts), ENCODED_TOGETHER)))
 
         def tokens_of(one: Input) -> list[int]:
             encoding = None if isinstance(one, list) else next(encodings)

@@ -14,11 +14,11 @@ from greenroom.http.chat import ChatCompletion
 from greenroom.http.completions import Completion
 from greenroom.http.exchange import Exchange
 from greenroom.http.gate import Gate
-from greenroom.http.messages import Message, TokenCount
+from greenroom.http.messages import Message, MessageTokens
 from greenroom.http.metrics import metrics
 from greenroom.http.openai import list_models
 from greenroom.http.replies import error_response
-from greenroom.http.responses import Response, stored_response
+from greenroom.http.responses import InputTokens, Response, stored_response
 from greenroom.http.tokens import Detokenize, Tokenize
 from greenroom.http.vectors import Classification, Embedding, Rerank, Score
 
@@ -26,8 +26,9 @@ EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/completions": Completion,
     "/v1/chat/completions": ChatCompletion,
     "/v1/responses": Response,
+    "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Message,
-    "/v1/messages/count_tokens": TokenCount,
+    "/v1/messages/count_tokens": MessageTokens,
     "/v1/embeddings": Embedding,
     "/classify": Classification,
     **dict.fromkeys(("/v1/score", "/score"), Score),

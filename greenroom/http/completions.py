@@ -54,8 +54,9 @@ class Completion(ChoicesExchange):
 
     def _echoed_logprobs(self, delta: Delta) -> Json:
         (first, *rest), tokenizer = delta.prompt.tokens, self.maker.tokenizer
-        texts = (tokenizer.token_bytes(token) for token in delta.prompt.tokens[:-1])
-        offsets = itertools.accumulate(sum(byte & 0xC0 != 0x80 for byte in text) for text in texts)  # in characters
+        lengths = [sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token)) for token in delta.prompt.tokens]
+        added = max(0, sum(lengths) - len(self._echoes[delta.index]))  # by the tokenizer, ahead of the text
+        offsets = (max(0, end - added) for end in itertools.accumulate(lengths))
         later = self._logprobs(list(map(Scored, rest, offsets, (delta.extra and delta.extra.prompt_logprobs) or ())), 0)
         head = {"tokens": self.token_name(first), "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
         return {key: [head[key], *values] for key, values in later.items()}

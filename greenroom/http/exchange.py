@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
+HEAVY_BYTES = 512 << 10  # and these take turns in one thread, so that they do not hold up the rest
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -52,6 +53,7 @@ class Exchange(ABC):
         self.options = checked(fields | {"tenant": http.scope.get("tenant", b"")}, Options)
         self.given_id = headers.get("x-request-id")
         self.request_id, self.streamed = self.given_id or secrets.token_hex(16), False
+        self._id_headers = dict.fromkeys(("x-request-id", "request-id"), self.request_id)
         self.request = self.translate(fields)
 
     @abstractmethod
@@ -68,7 +70,7 @@ class Exchange(ABC):
 
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         def reply() -> JsonResponse:
-            return JsonResponse(self.whole(deltas), headers={"x-request-id": self.request_id})
+            return JsonResponse(self.whole(deltas), headers=self._id_headers)
 
         deltas = await self.generation.read() if self.request else []
         light = len(deltas) < 64 and not any(
@@ -79,15 +81,18 @@ class Exchange(ABC):
     @classmethod
     async def endpoint(cls, http: HttpRequest) -> Any:
         server: ApiServer = http.app.state.server
-        body = await read_body(http, server.settings.stalled_client_timeout)
-        await server.started.wait()
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             with server.admitted():
-                exchange = (
-                    cls(server, http, body) if cls.is_light(body) else await asyncio.to_thread(cls, server, http, body)
-                )
-                body.clear()
+                with server.buffering() as note_growth:
+                    body = await read_body(http, server.settings.stalled_client_timeout, note_growth)
+                    await server.started.wait()
+                    threads = server.heavy_lane if len(body) > HEAVY_BYTES else None
+                    if cls.is_light(body):
+                        exchange = cls(server, http, body)
+                    else:
+                        exchange = await server.loop.run_in_executor(threads, cls, server, http, body)
+                    del body
                 await exchange._respond(scope, receive, send)
 
         return respond
@@ -120,19 +125,20 @@ class StreamingExchange(Exchange):
         if not self.streamed:
             await super().deliver(scope, receive, send)
             return
-        headers, generation = Headers(STREAM_HEADERS | {"x-request-id": self.request_id}).raw, self.generation
+        headers, generation = Headers(STREAM_HEADERS | self._id_headers).raw, self.generation
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        events = b""
         try:
             while True:
-                events = b""
                 for delta in await generation.read():
                     events += self.events(delta)
                 if generation.done:
                     break
                 await send({"type": "http.response.body", "body": events or b": keep-alive\n\n", "more_body": True})
+                events = b""
             events += self.ending(None)
         except ClientDisconnect:
             return
         except GreenroomError as error:
-            events = self.ending(error)
+            events += self.ending(error)
         await send({"type": "http.response.body", "body": events})

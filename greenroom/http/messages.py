@@ -3,17 +3,19 @@
 import contextlib
 from typing import Annotated, Literal
 
+import jiter
 import msgspec
 from msgspec import Struct
 
 from greenroom.errors import GreenroomError, RequestError, checked, parse_object
-from greenroom.frontend.chats import Chat, ContentPart, text_of
+from greenroom.frontend.chats import ContentPart, text_of
 from greenroom.frontend.generation import Delta, Part
 from greenroom.frontend.requests import Request
 from greenroom.http.blocks import Block, BlocksExchange
-from greenroom.http.exchange import Exchange, Json
+from greenroom.http.exchange import Json
 from greenroom.http.openai import ResponseFormat
 from greenroom.http.replies import describe_for_anthropic
+from greenroom.http.tokens import TokenCount
 
 
 class InputBlock(ContentPart):
@@ -61,6 +63,7 @@ class Fields(Struct):
     tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
+    output_format: ResponseFormat | None = None
     chat_template_kwargs: Json = {}
     stop_sequences: list[str] | None = None
     stream: bool = False
@@ -114,9 +117,10 @@ class Message(BlocksExchange):
         own = checked(fields, Fields)
         if "max_tokens" not in fields:
             raise RequestError("`max_tokens` is required", "max_tokens")
-        if own.output_config.format:
-            own.output_config.format.apply(fields, "output_config")
-        return self.start_chat(own.as_chat(), fields | {"stop": own.stop_sequences}, own.stream)
+        if form := own.output_config.format or own.output_format:
+            form.strict = True
+            form.apply(fields, "output_config")
+        return self.start_chat(own.as_chat(), {"stop": own.stop_sequences} | fields, own.stream)
 
     def whole(self, deltas: list[Delta]) -> Json:
         self.events(deltas[0])
@@ -145,6 +149,11 @@ class Message(BlocksExchange):
         self.emit("content_block_delta", index=index, delta={"type": f"{kind}_delta", key: part.text})
 
     def closed(self, index: int, block: Block, whole: bool) -> None:
+        if whole and block.kind == "call":
+            try:
+                parse_object(block.text, "The input that the model wrote for a tool")
+            except RequestError as error:  # here arguments are an object, so they cannot be passed on as written
+                raise GreenroomError(f"{error}. A tool with `strict` prevents this") from None
         self.emit("content_block_stop", index=index)
 
     def _message(self, blocks: list[Block]) -> Json:
@@ -174,15 +183,11 @@ def _content(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     arguments: Json = {}
-    with contextlib.suppress(RequestError):  # it was cut short, as the stop reason says
-        arguments = parse_object(block.text, "")
+    with contextlib.suppress(ValueError):  # of a call that was cut short, as much as the SDK makes of its stream
+        arguments = jiter.from_json(block.text.encode(), allow_inf_nan=False, partial_mode=True)
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
 
 
-class TokenCount(Exchange):
-    def translate(self, fields: Json) -> None:
-        text = self.maker.render(checked(checked(fields, Fields).as_chat(), Chat))
-        self._count = len(self.maker.tokenizer.encode(self.maker.countable(text), add_special_tokens=False))
-
-    def whole(self, deltas: list[Delta]) -> Json:
-        return {"input_tokens": self._count}
+class MessageTokens(TokenCount):
+    def chat(self, fields: Json) -> Json:
+        return checked(fields, Fields).as_chat()

@@ -41,7 +41,7 @@ class BoardCollector(Collector):
         cache = Family("vllm:cache_config_info", "The KV cache's settings", "gauge")
         settings = {
             "block_size": str(server.config.block_size),
-            "num_gpu_blocks": str(server.model.cache_groups[0].blocks - 1),
+            "num_gpu_blocks": str(max((group.blocks - 1 for group in server.model.cache_groups), default=0)),
             "enable_prefix_caching": str(server.config.enable_prefix_caching),
         }
         restarts = Family("greenroom:restarts", "Times that an actor was started again", "counter")

@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -31,10 +32,12 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "kv_transfer_params": [{}],
     "logits_processors": [[]],
     "modalities": [["text"]],
+    "moderation": [],
     "prompt_embeds": [],
     "repetition_detection": [],
     "structural_tag": [],
     "suffix": [""],
+    "thinking_token_budget": [],
     "use_beam_search": [False],
     "web_search_options": [],
 }
@@ -45,25 +48,28 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(msgspec.Struct):
+class NamedSchema(msgspec.Struct, kw_only=True):
     schema: Json | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(msgspec.Struct):
+class ResponseFormat(NamedSchema):
+    """Responses and Messages have the schema at this level."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    schema: Json | None = None  # where Responses and Messages have it
 
     def apply(self, fields: Json, name: str) -> None:
         """Put it into `fields` as structured outputs."""
-        schema = self.json_schema.schema if self.json_schema else self.schema
+        named = self.json_schema or self
         if self.type == "text":
             return
         if "structured_outputs" in fields:
             raise RequestError(f"Give `{name}` or `structured_outputs`, not both", name)
-        if self.type == "json_schema" and schema is None:
+        if self.type == "json_schema" and named.schema is None:
             raise RequestError(f"`{name}` has no schema", name)
-        fields["structured_outputs"] = {"json": schema} if self.type == "json_schema" else {"json_object": True}
+        schema = {"json": named.schema, "lenient": not named.strict}
+        fields["structured_outputs"] = schema if self.type == "json_schema" else {"json_object": True}
 
 
 class Delivery(msgspec.Struct):
@@ -169,4 +175,11 @@ async def list_models(http: HttpRequest) -> Response:
     }
     if (name := http.path_params.get("name")) and name not in models:
         raise RequestError(f"The model `{name[:256]}` does not exist", "model", 404)
-    return JsonResponse(models[name] if name else {"object": "list", "data": list(models.values())})
+    for model in models.values():  # as Anthropic's clients expect
+        model.update(
+            type="model",
+            lifecycle="active",
+            display_name=model["id"],
+            created_at=datetime.fromtimestamp(server.created, UTC),
+        )
+    return JsonResponse(models[name] if name else {"object": "list", "data": list(models.values()), "has_more": False})

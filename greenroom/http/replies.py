@@ -1,6 +1,7 @@
 """Reading JSON bodies, and writing JSON and errors."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,12 +14,14 @@ from greenroom.errors import GreenroomError, RequestError, UnavailableError, par
 MAX_BODY_BYTES = 32 << 20
 ERROR_TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
 ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
@@ -35,7 +38,9 @@ class JsonResponse(Response):
         return encode_json(content)
 
 
-async def read_body(request: Request, patience: float) -> bytearray:
+async def read_body(
+    request: Request, patience: float, note_growth: Callable[[int], None] = lambda _: None
+) -> bytearray:
     too_large = RequestError(f"The request body is larger than {MAX_BODY_BYTES >> 20} MiB", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -43,6 +48,7 @@ async def read_body(request: Request, patience: float) -> bytearray:
     try:
         async with asyncio.timeout(patience):
             async for chunk in request.stream():
+                note_growth(len(chunk))
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
@@ -52,9 +58,13 @@ async def read_body(request: Request, patience: float) -> bytearray:
 
 
 def parse_fields(body: bytearray) -> dict[str, Any]:
-    """The body's fields. One that is null counts as absent."""
+    """The body's fields. One that is null counts as absent, and 4.0 is a whole number."""
     fields = parse_object(body.removeprefix(b"\xef\xbb\xbf"), "The request body")
-    return {name: value for name, value in fields.items() if value is not None}
+    return {
+        name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+        for name, value in fields.items()
+        if value is not None
+    }
 
 
 def describe_error(error: Exception) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """OpenAI's /v1/responses: the request, as a chat."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
@@ -10,9 +10,12 @@ from greenroom.http.exchange import Json
 from greenroom.http.openai import ResponseFormat
 from greenroom.sampling import Count, TokenLimit
 
+Short = Annotated[str, msgspec.Meta(max_length=512)]
+
 
 class Item(Struct, omit_defaults=True):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
+    type: Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"] | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
     call_id: str | None = None
@@ -21,7 +24,14 @@ class Item(Struct, omit_defaults=True):
     output: str | list[ContentPart] | None = None
 
     def __post_init__(self) -> None:
-        needed = {"reasoning": (), "function_call": ("name",), "function_call_output": ("output",)}
+        if self.id and not (self.type or self.role):
+            self.type = "item_reference"
+        needed = {
+            "item_reference": ("id",),
+            "reasoning": (),
+            "function_call": ("name",),
+            "function_call_output": ("output",),
+        }
         for name in needed.get(self.type or "", ("role", "content")):
             if getattr(self, name) is None:
                 raise ValueError(f"an item of type {self.type or 'message'} needs `{name}`")
@@ -49,7 +59,7 @@ class Reasoning(Struct):
 
 
 class Fields(Struct):
-    input: str | list[Item] = []
+    input: str | Annotated[list[Item], msgspec.Meta(max_length=16384)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[Tool] = []
@@ -61,7 +71,7 @@ class Fields(Struct):
     max_output_tokens: TokenLimit | None = None
     top_logprobs: Count | None = None
     include: list[str] = []
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[Short, Short], msgspec.Meta(max_length=16)] = {}
     store: bool = True
     stream: bool = False
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 import msgspec
@@ -34,7 +35,7 @@ class ResponseStore:
         )
         self._unswept, self._swept_at = 0, time.monotonic()
 
-    def read(self, tenant: bytes, key: str, param: str | None = "previous_response_id") -> Stored:
+    def read(self, tenant: bytes, key: str, param: str | None) -> Stored:
         try:
             return msgspec.json.decode(self._path(tenant, key).read_bytes(), type=Stored)
         except FileNotFoundError:
@@ -66,15 +67,19 @@ class ResponseStore:
         return due
 
     def sweep(self) -> None:
-        """Remove the oldest. Other API servers may be doing the same."""
-        files, room = [], self._swept_bytes
+        """Remove the oldest of the tenants that have the most. Other API servers may be doing the same."""
+        files, room, held = [], self._swept_bytes, Counter[str]()
         for entry in os.scandir(self._folder):
             with contextlib.suppress(FileNotFoundError):
-                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        for written, size, path in sorted(files, reverse=True):
-            room -= size + FILE_BYTES
+                files.append((entry.stat().st_mtime, entry.stat().st_size + FILE_BYTES, entry.name))
+        ranked = []
+        for written, size, name in sorted(files, reverse=True):
+            held[tenant := name.partition("-")[0]] += size
+            ranked.append((held[tenant], written, size, name))
+        for _, written, size, name in sorted(ranked):
+            room -= size
             if room < 0 or time.time() - written > MOST_SECONDS:
-                Path(path).unlink(missing_ok=True)
+                (self._folder / name).unlink(missing_ok=True)
 
     def _path(self, tenant: bytes, key: str) -> Path:
-        return self._folder / hashlib.sha256(tenant + key.encode(errors="replace")).hexdigest()
+        return self._folder / f"{tenant[:4].hex()}-{hashlib.sha256(tenant + key.encode(errors='replace')).hexdigest()}"

@@ -1,5 +1,6 @@
 """OpenAI's /v1/responses: the reply, as output items and events."""
 
+import functools
 import itertools
 import secrets
 import time
@@ -9,15 +10,16 @@ import msgspec
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
-from greenroom.errors import GreenroomError, checked
+from greenroom.errors import GreenroomError, RequestError, checked
 from greenroom.frontend.generation import Delta, Part, Scored
 from greenroom.frontend.requests import Request
 from greenroom.http.blocks import Block, BlocksExchange
-from greenroom.http.exchange import Json
+from greenroom.http.exchange import Exchange, Json
 from greenroom.http.openai import describe_scores
 from greenroom.http.replies import JsonResponse, describe_error
 from greenroom.http.response_input import Fields, Item
 from greenroom.http.response_store import Stored
+from greenroom.http.tokens import TokenCount
 
 if TYPE_CHECKING:
     from greenroom.http.server import ApiServer
@@ -37,21 +39,23 @@ class Response(BlocksExchange):
 
     @classmethod
     def is_light(cls, body: bytearray) -> bool:
-        return super().is_light(body) and b"previous_response_id" not in body
+        return Exchange.is_light(body) and b'id"' not in body  # an id may stand for a long history
 
     def translate(self, fields: Json) -> Request:
         own, store = checked(fields, Fields), self.server.store
-        earlier = store.read(self.options.tenant, own.previous_response_id).items if own.previous_response_id else []
-        self._history = earlier + ([Item(role="user", content=own.input)] if isinstance(own.input, str) else own.input)
+        self._history, self._key = _history(self, own), secrets.token_hex(24)
         if own.text.format:
             own.text.format.apply(fields, "text")
         scored = own.top_logprobs is not None or "message.output_text.logprobs" in own.include
-        sampling = {"max_tokens": own.max_output_tokens, "logprobs": (own.top_logprobs or 0) if scored else None}
+        sampling = {
+            "max_tokens": own.max_output_tokens or fields.get("max_tokens"),
+            "logprobs": (own.top_logprobs or 0) if scored else None,
+        }
         fields = {name: value for name, value in (fields | sampling).items() if value is not None}
         request = self.start_chat(own.as_chat(self._history), fields, own.stream)
         self._numbers, self._output = itertools.count(), list[Json]()
         self._head: Json = {
-            "id": f"resp_{secrets.token_hex(24)}",
+            "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
             "model": self.model,
@@ -86,19 +90,19 @@ class Response(BlocksExchange):
     def opened(self, index: int, block: Block) -> None:
         self.emit("response.output_item.added", output_index=index, item=self._item(block, "in_progress"))
         if block.kind != "call":
-            self.emit("response.content_part.added", **_place(index, block), part=self._part(block))
+            self.emit("response.content_part.added", **self._place(index, block), part=self._part(block))
 
     def grown(self, index: int, block: Block, part: Part) -> None:
         self.emit(
             f"{EVENT_NAMES[block.kind]}.delta",
-            **_place(index, block),
+            **self._place(index, block),
             delta=part.text,
             **self._scores(block, part.scored),
         )
 
     def closed(self, index: int, block: Block, whole: bool) -> None:
         self._output.append(item := self._item(block, "completed" if whole else "incomplete"))
-        done, place = f"{EVENT_NAMES[block.kind]}.done", _place(index, block)
+        done, place = f"{EVENT_NAMES[block.kind]}.done", self._place(index, block)
         if block.kind == "call":
             self.emit(done, **place, name=block.name, arguments=block.text)
         else:
@@ -107,7 +111,7 @@ class Response(BlocksExchange):
         self.emit("response.output_item.done", output_index=index, item=item)
 
     def _item(self, block: Block, status: str) -> Json:
-        item = {"id": _item_id(block), "status": status}
+        item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
         own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
@@ -143,18 +147,48 @@ class Response(BlocksExchange):
             response["store"] = self.server.store.write(self.options.tenant, response["id"], Stored(response, items))
         return response
 
+    def _item_id(self, block: Block) -> str:
+        """It names the response, so that a reference to it can be looked up."""
+        return f"{ITEM_PREFIXES[block.kind]}_{self._key}_{block.id}"
 
-def _item_id(block: Block) -> str:
-    return f"{ITEM_PREFIXES[block.kind]}_{block.id}"
+    def _place(self, index: int, block: Block) -> Json:
+        place = {"item_id": self._item_id(block), "output_index": index}
+        return place if block.kind == "call" else place | {"content_index": 0}
 
 
-def _place(index: int, block: Block) -> Json:
-    return {"item_id": _item_id(block), "output_index": index} | ({} if block.kind == "call" else {"content_index": 0})
+class InputTokens(TokenCount):
+    is_light = Response.is_light
+
+    def chat(self, fields: Json) -> Json:
+        own = checked(fields, Fields)
+        return own.as_chat(_history(self, own))
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return super().whole(deltas) | {"object": "response.input_tokens"}
+
+
+def _history(exchange: Exchange, own: Fields) -> list[Item]:
+    def resolved(item: Item) -> Item:
+        if item.type != "item_reference":
+            return item
+        key = "".join((item.id or "").split("_")[1:2])
+        for stored in read(f"resp_{key}", "input").items:
+            if stored.id == item.id:
+                return stored
+        raise RequestError("An item in `input` refers to none that is stored", "input", 404)
+
+    read = functools.lru_cache(4)(functools.partial(exchange.server.store.read, exchange.options.tenant))
+    earlier = read(own.previous_response_id, "previous_response_id").items if own.previous_response_id else []
+    return earlier + (
+        [Item(role="user", content=own.input)] if isinstance(own.input, str) else list(map(resolved, own.input))
+    )
 
 
 def stored_response(http: HttpRequest) -> HttpResponse:
     server: ApiServer = http.app.state.server
     tenant, key = http.scope.get("tenant", b""), http.path_params["id"]
+    if http.query_params.get("stream", "false") != "false":
+        raise RequestError("A stored response cannot be streamed", "stream")
     stored = server.store.read(tenant, key, None)
     if http.method != "DELETE":
         return JsonResponse(stored.response)

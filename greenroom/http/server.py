@@ -5,7 +5,8 @@ import contextlib
 import itertools
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -16,17 +17,14 @@ from greenroom.errors import RequestError, UnavailableError
 from greenroom.frontend.frontend import KEEP_ALIVE_SECONDS, Frontend
 from greenroom.frontend.generation import Generation
 from greenroom.http.app import make_app
+from greenroom.http.connections import SignalFreeServer, protocol_with_deadline
+from greenroom.http.exchange import HEAVY_BYTES
 from greenroom.http.response_store import ResponseStore
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 from greenroom.shm.segment import Descriptor
 
+MOST_BUFFERED_BYTES = 512 << 20
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
-
-
-class SignalFreeServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
 
 
 class ApiServer(Frontend):
@@ -38,13 +36,15 @@ class ApiServer(Frontend):
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
         self._knows_pool = asyncio.Event()
+        self.heavy_lane, self._buffered_bytes = ThreadPoolExecutor(1), 0
         self._readers: dict[Generation, asyncio.Task] = {}
         self.store = ResponseStore(context.directory, self.settings.response_store_bytes, board.front_ends)
         app = make_app(self.settings)
         app.state.server = self
         self._uvicorn = SignalFreeServer(
             uvicorn.Config(
-                app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
+                app, http=protocol_with_deadline(self.settings.stalled_client_timeout),
+                ws="none", lifespan="off", log_config=None, access_log=False,
                 proxy_headers=False, server_header=False, backlog=LISTEN_BACKLOG,
                 timeout_keep_alive=IDLE_CONNECTION_SECONDS, **self.settings.tls,
             )
@@ -66,6 +66,23 @@ class ApiServer(Frontend):
         finally:
             counts[self.context.index] -= 1
             self._exit_if_drained()
+
+    @contextlib.contextmanager
+    def buffering(self) -> Iterator[Callable[[int], None]]:
+        """Count a body's bytes for as long as it is held."""
+
+        size = 0
+
+        def note_growth(more: int) -> None:
+            nonlocal size
+            size, self._buffered_bytes = size + more, self._buffered_bytes + more
+            if self._buffered_bytes > MOST_BUFFERED_BYTES and size > HEAVY_BYTES:
+                raise UnavailableError("The server is reading too many large requests at once")
+
+        try:
+            yield note_growth
+        finally:
+            self._buffered_bytes -= size
 
     @contextlib.contextmanager
     def heeding(self, generation: Generation) -> Iterator[None]:

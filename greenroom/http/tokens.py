@@ -1,10 +1,14 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize and /detokenize, and what the dialects' own counting routes share."""
 
-from msgspec import Struct
+from abc import abstractmethod
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from greenroom.errors import RequestError, checked
 from greenroom.frontend.chats import Chat
 from greenroom.frontend.generation import Delta
+from greenroom.frontend.requests import countable
 from greenroom.http.exchange import Exchange, Json
 
 
@@ -15,7 +19,7 @@ class Text(Struct):
 
 
 class Tokens(Struct):
-    tokens: list[int]
+    tokens: Annotated[list[int], Meta(max_length=2_000_000)]
 
 
 class Tokenize(Exchange):
@@ -27,7 +31,7 @@ class Tokenize(Exchange):
             raise RequestError("Give either `prompt` or `messages`", "prompt")
         text = self.maker.render(checked(fields, Chat)) if own.prompt is None else own.prompt
         special = own.prompt is not None if own.add_special_tokens is None else own.add_special_tokens
-        tokens = tokenizer.encode(self.maker.countable(text), special)
+        tokens = tokenizer.encode(countable(text), special)
         names = list(map(tokenizer.backend.id_to_token, tokens)) if own.return_token_strs else None
         self._reply = {
             "count": len(tokens),
@@ -48,3 +52,15 @@ class Detokenize(Exchange):
 
     def whole(self, deltas: list[Delta]) -> Json:
         return {"prompt": self._text}
+
+
+class TokenCount(Exchange):
+    @abstractmethod
+    def chat(self, fields: Json) -> Json: ...
+
+    def translate(self, fields: Json) -> None:
+        text = self.maker.render(checked(self.chat(fields), Chat))
+        self._count = len(self.maker.tokenizer.encode(countable(text), add_special_tokens=False))
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return {"input_tokens": self._count}

@@ -42,10 +42,15 @@ class Ranking(Struct):
 
 class VectorExchange(Exchange):
     task: Task
-    unsupported = {"embed_dtype": ["float32"], "endianness": ["native", "little"], "normalize": [], "messages": []}  # noqa: RUF012
+    unsupported = {  # noqa: RUF012
+        "embed_dtype": ["float32"], "endianness": ["native", "little"], "messages": [], "max_tokens_per_doc": [0],
+        "max_tokens_per_query": [0],
+    }  # fmt: skip
 
     def translate(self, fields: Json) -> Request:
         self.job = VectorJob(self.maker, self.task, checked(fields, PoolingParams), self.options)
+        if fields.get("normalize", normalizes := self.job.normalizes) != normalizes:
+            raise RequestError("`normalize` cannot change what the model does; see `use_activation`", "normalize")
         return self.make_request(fields)
 
     def make_request(self, fields: Json) -> Request:
@@ -93,6 +98,10 @@ class Classification(VectorExchange):
 class Score(VectorExchange):
     task = "score"
 
+    @classmethod
+    def is_light(cls, body: bytearray) -> bool:
+        return False  # the query is tokenized with each document
+
     def make_request(self, fields: Json) -> Request:
         own = checked(fields, Pairs)
         queries, documents = (own.queries, own.documents) if own.text_1 is None else (own.text_1, own.text_2)
@@ -105,9 +114,7 @@ class Score(VectorExchange):
         return self.reply(data=[{"index": index, "object": "score", "score": score} for index, score in scores])
 
 
-class Rerank(VectorExchange):
-    task = "score"
-
+class Rerank(Score):
     def make_request(self, fields: Json) -> Request:
         self._own = own = checked(fields, Ranking)
         self._texts = [one if isinstance(one, str) else one.text for one in own.documents]

@@ -1,7 +1,9 @@
 """From a folder to a model."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from greenroom.config import EngineConfig
@@ -62,11 +64,16 @@ def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoi
 
 def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, shared: Descriptor | None) -> Model:
     """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
-    folder = Path(info.folder)
-    build = Builder(config, kernels, info.dtype, info.max_len, info.pooling)
-    checkpoint = None if config.load_format == "dummy" else Checkpoint(folder)
-    model = declare_model(build, read_config(folder), checkpoint)
-    packed = build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
-    build.assign_weights(share_tensors(shared, packed) if shared else dict(packed))
+
+    def packed() -> Iterator[tuple[str, Tensor]]:
+        checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
+        if checkpoint:
+            checkpoint.check(build.shapes, build.ignored)
+        yield from build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
+
+    build, settings = Builder(config, kernels, info.dtype, info.max_len, info.pooling), read_config(Path(info.folder))
+    settings.tie_word_embeddings = info.tied_head
+    model = declare_model(build, settings, None)
+    build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
     build.allocate_caches([group.blocks for group in info.cache_groups])
     return model

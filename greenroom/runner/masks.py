@@ -1,7 +1,8 @@
 """Which tokens a sequence may take next: its grammar, its allowed ids and its bad words. This runs on the host."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +13,44 @@ from greenroom.messages import Admission, ModelInfo
 from greenroom.runner.grammars import Grammars
 from greenroom.runner.slots import int32s
 
+SLOW_SECONDS = 0.0005
+
+
+class Matcher:
+    """A sequence's place in its grammar. What takes long is done in a thread, without the GIL, while steps go on."""
+
+    def __init__(self, start: Callable[[], LLMatcher], compiler: Executor, slow_lane: Executor) -> None:
+        def begin() -> None:
+            self._matcher = start()
+            self._compute()
+
+        self._bits: np.ndarray | None = None
+        self._slow, self._slow_lane = False, slow_lane
+        self.pending = compiler.submit(begin)
+
+    def bits(self) -> np.ndarray:
+        """Only once `pending` is done."""
+        self.pending.result()
+        return self._compute() if self._bits is None else self._bits
+
+    def take(self, token: int) -> str:
+        if not self._matcher.consume_token(token):
+            return f"The output's structure could not be kept: {self._matcher.get_error()[:300]}"
+        self._bits = None
+        if self._slow:
+            self.pending = self._slow_lane.submit(self._compute)  # type: ignore[arg-type]
+        return ""
+
+    def _compute(self) -> np.ndarray:
+        started = time.thread_time()
+        self._bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        self._slow = time.thread_time() - started > SLOW_SECONDS
+        return self._bits
+
 
 class Mask:
     def __init__(
-        self, output: list[int], matcher: Future[LLMatcher] | None, allowed: np.ndarray | None, phrases: list[list[int]]
+        self, output: list[int], matcher: Matcher | None, allowed: np.ndarray | None, phrases: list[list[int]]
     ) -> None:
         """`allowed` has a bit for each token. No output may end with one of `phrases`."""
         self.matcher, self._output, self._allowed = matcher, output, allowed
@@ -23,13 +58,6 @@ class Mask:
         for *start, last in phrases:
             self._banned_after.setdefault(tuple(start), []).append(last)
         self._lengths = set(map(len, self._banned_after))
-
-    @property
-    def ready(self) -> bool:
-        return not self.matcher or self.matcher.done()
-
-    def grammar_bits(self) -> np.ndarray | None:
-        return np.frombuffer(self.matcher.result().compute_bitmask(), np.int32) if self.matcher else None
 
     def word_bits(self) -> np.ndarray | None:
         starts = (tuple(self._output[-length:]) for length in self._lengths)
@@ -43,17 +71,13 @@ class Mask:
         self._output.append(token)
         if self._allowed is not None and not self._allowed[token // 32] >> token % 32 & 1:
             return "No token is left that the request allows"
-        if self.matcher and not self.matcher.result().consume_token(token):
-            return f"The output's structure could not be kept: {self.matcher.result().get_error()[:300]}"
-        return ""
+        return self.matcher.take(token) if self.matcher else ""
 
 
 class MaskMaker:
-    """Grammars compile in a thread, without the GIL, while the other sequences go on."""
-
     def __init__(self, info: ModelInfo) -> None:
         self._info, self._words = info, -(-info.vocab_size // 32)
-        self._thread = ThreadPoolExecutor(1)
+        self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def make(self, admission: Admission) -> Mask | None:
         guide, ids = admission.guide, admission.params.allowed_token_ids
@@ -63,15 +87,14 @@ class MaskMaker:
             int32s(admission.tokens, 1)[0, admission.prompt_length :].tolist(),
             guide.bad_words if guide else [],
         )
-        matcher = self._thread.submit(self._match, guide.grammar, list(output)) if guide and guide.grammar else None
+        matcher = None
+        if guide and guide.grammar:
+            matcher = Matcher(lambda: self._grammars.matcher_after(guide.grammar, output), *self._threads)
         allowed = None
         if ids or words:
             allowed = ~_bits((word[0] for word in words if len(word) == 1), self._words)
             allowed &= _bits(ids, self._words) if ids else -1
         return Mask(output, matcher, allowed, [word for word in words if len(word) > 1])
-
-    def _match(self, grammar: str, output: list[int]) -> LLMatcher:
-        return self._grammars.matcher_after(grammar, output)
 
     @cached_property
     def _grammars(self) -> Grammars:

@@ -14,13 +14,13 @@ from greenroom.runner.scores import PromptScores, as_logprobs
 from greenroom.runner.slots import Slots
 from greenroom.runner.transfer import Download, upload
 
-GRAMMAR_PATIENCE = 0.002  # most compile in this time; the others sit steps out
+GRAMMAR_PATIENCE = 0.002  # then a sequence whose mask is late sits the step out
 
 
 @dataclass(slots=True)
 class Wishes:
-    bias: tuple[Tensor, Tensor] | None
-    end_ids: Tensor | None  # masked until `min_length`
+    bias: tuple[np.ndarray, np.ndarray] | None
+    end_ids: np.ndarray | None  # masked until `min_length`
     min_length: int
     penalized: bool
     logprobs: int | None
@@ -61,11 +61,11 @@ class Sampler:
         params, mask = admission.params, self._masks.make(admission)
         bias = end_ids = None
         if params.logit_bias:
-            bias = self._upload(list(params.logit_bias)), self._upload(list(params.logit_bias.values()), np.float32)
+            bias = np.fromiter(params.logit_bias, np.int32), np.fromiter(params.logit_bias.values(), np.float32)
         if params.min_tokens and admission.end_ids:
-            end_ids = self._upload(admission.end_ids)
+            end_ids = np.array(admission.end_ids, np.int32)
         if (old := self._wishes.pop(admission.slot, None)) and old.mask and old.mask.matcher:
-            old.mask.matcher.cancel()
+            old.mask.matcher.pending.cancel()
         if bias or mask or end_ids is not None or params.penalized or params.logprobs is not None:
             min_length = admission.prompt_length + params.min_tokens
             self._wishes[admission.slot] = Wishes(bias, end_ids, min_length, params.penalized, params.logprobs, mask)
@@ -78,18 +78,19 @@ class Sampler:
         rows = {row: self._wishes[slot] for row, slot in enumerate(slots) if slot in self._wishes}
         withheld = self._withhold(rows, slots)
         masks = {row: wishes.mask for row, wishes in rows.items() if wishes.mask}
-        self._forbid(logits, {row: mask.grammar_bits() for row, mask in masks.items()})
+        self._forbid(logits, {row: mask.matcher.bits() for row, mask in masks.items() if mask.matcher})
         wanted = {row: wishes.logprobs for row, wishes in rows.items() if wishes.logprobs is not None}
         if wanted:
             scored = self._upload(list(wanted))
             raw = logits.index_select(0, scored)
         self._forbid(logits, {row: mask.word_bits() for row, mask in masks.items()})
-        for row, wishes in rows.items():
-            if wishes.bias:
-                logits[row].index_add_(0, *wishes.bias)
-            if wishes.end_ids is not None:
-                too_soon = draws.lengths[row] < wishes.min_length
-                logits[row, wishes.end_ids] = logits[row, wishes.end_ids].masked_fill(too_soon, -torch.inf)
+        if biases := {row: wishes.bias for row, wishes in rows.items() if wishes.bias}:
+            places = self._places({row: ids for row, (ids, _) in biases.items()})
+            logits[places] += upload(np.concatenate([values for _, values in biases.values()]), kernels.device)
+        if end_ids := {row: wishes.end_ids for row, wishes in rows.items() if wishes.end_ids is not None}:
+            places = self._places(end_ids)
+            least = self._upload([rows[row].min_length if row in rows else 0 for row in range(len(slots))])
+            logits[places] = logits[places].masked_fill((draws.lengths < least)[places[0]], -torch.inf)
         if any(wishes.penalized for wishes in rows.values()):
             kernels.penalize(logits, draws, sequences)
         tokens = kernels.sample(logits, draws, sequences)
@@ -102,10 +103,9 @@ class Sampler:
         return sampled
 
     def _withhold(self, rows: dict[int, Wishes], slots: list[int]) -> list[int]:
-        """Take out the rows whose grammar is not compiled yet. Their last token will be computed again."""
-        late = {
-            row: mask.matcher for row, own in rows.items() if (mask := own.mask) and mask.matcher and not mask.ready
-        }
+        """Take out the rows whose grammar's mask is not ready. Their last token will be computed again."""
+        matchers = {row: own.mask.matcher for row, own in rows.items() if own.mask and own.mask.matcher}
+        late = {row: matcher.pending for row, matcher in matchers.items() if not matcher.pending.done()}
         if not late:
             return []
         _, pending = futures.wait(late.values(), GRAMMAR_PATIENCE)
@@ -119,5 +119,10 @@ class Sampler:
         if given := {row: own for row, own in bits.items() if own is not None}:
             self._kernels.forbid(logits, self._upload(list(given)), self._upload(list(given.values())))
 
-    def _upload(self, numbers: list, dtype: type = np.int32) -> Tensor:
-        return upload(np.array(numbers, dtype), self._kernels.device)
+    def _places(self, ids: dict[int, np.ndarray]) -> tuple[Tensor, ...]:
+        """All rows' ids as one index, so that the launches do not grow with the batch."""
+        rows = np.repeat(list(ids), [len(own) for own in ids.values()])
+        return self._upload([rows, np.concatenate(list(ids.values()))]).unbind()
+
+    def _upload(self, numbers: list) -> Tensor:
+        return upload(np.array(numbers, np.int32), self._kernels.device)

@@ -1,5 +1,7 @@
 """From a device to a runner that is ready."""
 
+import re
+
 import torch
 
 from greenroom.config import EngineConfig
@@ -21,7 +23,9 @@ def start_runner(config: EngineConfig, info: ModelInfo, kernels: Kernels, weight
     try:
         runner = Runner(config, info, kernels, load_model(config, info, kernels, None if on_gpu else weights))
         warm_up(runner, config, info.max_len, every_shape=on_gpu)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # cuBLAS, graphs and loading a kernel each have their own way to say it
+        if not (isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error))):
+            raise
         cache = "--kv-cache-memory-bytes" if config.kv_cache_memory_bytes else "--gpu-memory-utilization"
         flags = f"{cache}, {SMALLER}" if any(group.blocks > 1 for group in info.cache_groups) else SMALLER
         raise ConfigError(f"{kernels.device} ran out of memory while starting; lower {flags}") from None

@@ -22,7 +22,11 @@ def warm_up(runner: Runner, config: EngineConfig, max_len: int, every_shape: boo
 
 
 def _shapes(runner: Runner, config: EngineConfig, longest: int) -> list[list[int]]:
-    """Each step's tokens by sequence. The largest come first, so that the rest fit in the memory that they leave."""
+    """Each step's tokens by sequence.
+
+    The largest of a kind come first, so that the rest fit in their memory. Prefills come last, because capturing a
+    graph gives cached memory back, and theirs must stay taken for the profiling run to see it.
+    """
 
     def spread(tokens: int, sequences: int) -> list[int]:
         sequences = min(most_sequences, max(sequences, -(-tokens // longest)))
@@ -35,4 +39,4 @@ def _shapes(runner: Runner, config: EngineConfig, longest: int) -> list[list[int
     most_sequences = min(config.max_num_seqs, most_tokens)
     decoding = sorted({*halves(most_sequences), *runner.graph_sizes()}, reverse=True)
     prefills = [spread(most_tokens, most_sequences), *(spread(tokens, 1) for tokens in halves(most_tokens))]
-    return prefills + [spread(min(size, most_sequences), size) for size in decoding]
+    return [spread(min(size, most_sequences), size) for size in decoding] + prefills

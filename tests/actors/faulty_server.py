@@ -1,25 +1,30 @@
 """`greenroom`, with workers that misbehave on certain seeds, or while the file named by BROKEN_RANKS lists them."""
 
+import itertools
 import os
 import resource
 import time
+from array import array
 from pathlib import Path
 
 from greenroom.cli import pool
 from greenroom.cli.main import main
 
-ABORT, RAISE, SLOW, HANG = 661, 662, 663, 664
+ABORT, RAISE, SLOW, HANG, RAISE_IN_DECODE = 661, 662, 663, 664, 665
 
 
 def worker(context, **arguments):
     from greenroom.actors.worker import Worker
     from greenroom.runner.runner import Runner
+    from greenroom.runner.transfer import Download
 
     def forward(runner, plan, forward=Runner.forward):
         seeds = {admission.seed for admission in plan.admissions}
         if ABORT in seeds:
             os.abort()
-        if RAISE in seeds:
+        seed_of.update((admission.slot, admission.seed) for admission in plan.admissions)
+        decoding = set(array("i", plan.entries)[::3]) - {admission.slot for admission in plan.admissions}
+        if RAISE in seeds or RAISE_IN_DECODE in map(seed_of.get, decoding):
             raise ArithmeticError("a bad step")
         time.sleep(1000 if HANG in seeds else 7 if SLOW in seeds else 0)
         return forward(runner, plan)
@@ -27,7 +32,8 @@ def worker(context, **arguments):
     if str(context.index) in Path(os.environ["BROKEN_RANKS"]).read_text():
         raise OSError("the device fell off the bus")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    Runner.forward = forward
+    Runner.forward, seed_of, polls = forward, {}, itertools.count()
+    Download.done = property(lambda _: next(polls) % 20 == 0)  # as on a GPU, so that steps queue
     return Worker(context, **arguments)
 
 

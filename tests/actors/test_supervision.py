@@ -14,7 +14,7 @@ import openai
 import psutil
 import pytest
 
-from tests.actors.faulty_server import ABORT, HANG, RAISE, SLOW
+from tests.actors.faulty_server import ABORT, HANG, RAISE, RAISE_IN_DECODE, SLOW
 from tools import chaos
 from tools.live_server import COMMAND, LiveServer, is_running, joined, wait_for
 
@@ -109,14 +109,14 @@ def test_a_killed_api_server_costs_only_its_own_connections(server, twin):
     assert lost <= own
 
 
-@pytest.mark.parametrize("poison", [ABORT, RAISE, ABORT, RAISE])
+@pytest.mark.parametrize("poison", [ABORT, RAISE, RAISE_IN_DECODE, ABORT, RAISE])
 def test_a_request_that_kills_ranks_fails_alone(server, twin, poison):
     mates, before = [begun(server.stream(rank, **LONG)) for rank in (0, 0, 1)], restarts(server)
     status, reply = server.call("/v1/completions", {"prompt": "Hi", "seed": poison}, {"X-data-parallel-rank": "0"})
     assert status == 500 and "killed a rank" in reply["error"]["message"]
     assert [joined(events) for events in mates] == [twin] * 3
     settle(server)
-    assert restarts(server) == before + 2
+    assert restarts(server) - before in ((3, 4) if poison == RAISE_IN_DECODE else (2,))
 
 
 def test_a_request_is_not_blamed_for_a_run_of_kills_from_outside(server):
@@ -138,7 +138,9 @@ def test_a_rank_that_keeps_failing_is_left_down_until_a_restart(server, broken, 
     assert "fell off the bus; restarting rank 1 in 0.25 s" in server.log and "rank 1 is left down" in server.log
     assert server.call("/ready")[0] == 200 and joined(server.stream(**LONG)) == twin
     assert server.call("/v1/completions", LONG, {"X-data-parallel-rank": "1"})[0] == 503
+    healthy = server.actors()["worker", 0]["pid"]
     assert "fell off the bus" in operate(server, "restart").stderr
+    assert server.actors()["worker", 0]["pid"] != healthy
     broken.write_text("")
     assert operate(server, "restart").stdout == "rank 0: ready\nrank 1: ready\n"
 

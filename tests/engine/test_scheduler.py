@@ -236,8 +236,8 @@ def test_a_suspect_has_its_steps_to_itself_until_it_makes_progress():
     rank.plan()
     first, second = rank.add(list(range(70)), 5, n=2, alone=True)
     rank.finish()
-    assert rank.worker.steps[1:5] == [[(first, 31)], [(first, 31)], [(first, 8)], [(second, 6)]]
-    assert len(rank.worker.steps[5]) == 3
+    assert rank.worker.steps[1:5] == [[(first, 31)], [(first, 31)], [(first, 8)], [(first, 1)]]
+    assert rank.worker.steps[5:7] == [[(second, 6)], [(second, 1)]] and len(rank.worker.steps[7]) == 3
 
 
 def test_without_kv_a_request_is_never_split():

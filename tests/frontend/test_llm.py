@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -23,7 +24,7 @@ def llm():
 def test_generate_keeps_the_order_and_takes_every_form_of_prompt(llm):
     text = "The capital of France is"
     ids = llm.get_tokenizer().encode(text)
-    outputs = llm.generate([text, "1, 2, 3, 4,", ids, {"prompt": text}, {"prompt_token_ids": ids}], GREEDY)
+    outputs = llm.generate([text, "1, 2, 3, 4,", ids, {"prompt": text}, {"prompt_token_ids": np.array(ids)}], GREEDY)
     texts = [output.outputs[0].text for output in outputs]
     assert texts[0].startswith(" Paris") and texts[1].startswith(" 5, 6")
     assert texts[2:] == [texts[0]] * 3

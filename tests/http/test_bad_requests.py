@@ -90,6 +90,8 @@ def server(tiny_model):
         *({"allowed_token_ids": ids} for ids in ([-1], [SMOL_VOCAB], [])),
         *({"truncate_prompt_tokens": count} for count in (0, -2, 65)),
         {"bad_words": [""]},
+        {"allowed_token_ids": list(range(40000)), "n": 100},
+        {"thinking_token_budget": 5},
         {"prompt_logprobs": 21},
         {"prompt_logprobs": 1, "stream": True},
         {"n": 129},
@@ -136,6 +138,7 @@ def test_bad_messages_are_named(server, messages):
         b'{"prompt":"\\ud800"}',
         b'{"a":' + b"[" * 100_000,
         b'{"prompt":"a","b":' + b"[" * 64 + b"]" * 64 + b"}",
+        b'{"prompt":"a","c":[' + b"[]," * 300_000 + b"0]}",
         b'{"top_p":NaN}',
     ],
     ids=lambda body: str(body[:20]),
@@ -192,3 +195,13 @@ def test_no_generated_body_causes_a_server_error_or_harms_a_canary(server):
                 json.loads(text, parse_constant=pytest.fail)
     assert min(accepted[route] for route in FULL_BODIES) > 10
     assert server.complete(**canary)["choices"] == expected
+
+
+def test_a_page_from_another_origin_cannot_drive_an_open_server(server):
+    origins = "https://other.invalid", "null", server.url
+    assert [server.call("/v1/completions", {"prompt": "Hi"}, {"Origin": one})[0] for one in origins] == [403, 403, 200]
+
+
+def test_automatic_truncation_leaves_room_for_the_output(server):
+    usage = server.complete(prompt=[5] * 99, truncate_prompt_tokens=-1, max_tokens=10.0, ignore_eos=True)["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (54, 10)

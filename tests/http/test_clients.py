@@ -1,6 +1,8 @@
 """Clients that leave, stall or come in too great a number."""
 
 import json
+import shutil
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -96,3 +98,15 @@ def test_the_queue_is_bounded_across_api_servers_and_a_dead_ones_share_is_releas
             server.wait_until_back("api", api, server.signal("api", api, 9))
         wait_for(lambda: load(server) == [0, 0])
         assert server.complete(prompt="Hi")["choices"]
+
+
+def test_half_a_request_is_dropped_and_a_restarted_rank_reads_no_weights(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with LiveServer(folder, "--stalled-client-timeout", "0.5", "--kernels", "cpu") as server:
+        with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=60) as half:
+            half.sendall(b"POST /v1/completions HTTP/1.1\r\nHost:")
+            assert half.recv(1) == b""
+        before = server.complete(prompt="Hi", seed=0)["choices"]
+        (folder / "model.safetensors").unlink()
+        server.signal("worker", 0, signal.SIGKILL)
+        assert server.complete(prompt="Hi", seed=0)["choices"] == before

@@ -1,11 +1,11 @@
 """The three chat dialects on a random model, whose output grammars make into reasoning, text and tool calls."""
 
 import itertools
-import json
 import random
 import signal
 
 import anthropic
+import jiter
 import openai
 import psutil
 import pytest
@@ -89,7 +89,7 @@ def by_messages(client, streamed, forced, most, stop, extra):
         message = client.messages.create(**request)
     texts = ["".join(getattr(block, key, "") for block in message.content) for key in ("thinking", "text", "name")]
     cut, calls = message.stop_reason == "max_tokens", [block for block in message.content if block.type == "tool_use"]
-    return *texts, calls[0].input if calls and not cut else None, cut
+    return *texts, calls[0].input if calls else None, cut
 
 
 def test_every_dialect_gives_the_same_reply_streamed_or_not_wherever_it_is_cut(clients, brief_thought):
@@ -100,7 +100,13 @@ def test_every_dialect_gives_the_same_reply_streamed_or_not_wherever_it_is_cut(c
         replies = {way(clients[0], streamed, *case) for way in (by_chat, by_responses) for streamed in (False, True)}
         assert len(replies) == 1, (case, replies)
         ((reasoning, text, name, arguments, cut),) = replies
-        expected = reasoning, text, name, json.loads(arguments) if name and not cut else None, cut
+        expected = (
+            reasoning,
+            text,
+            name,
+            jiter.from_json(arguments.encode() or b"{}", partial_mode=True) if name else None,
+            cut,
+        )
         assert [by_messages(clients[1], streamed, *case) for streamed in (False, True)] == [expected] * 2, case
         if name and not cut:
             assert (name, list(expected[3])) == (forced, ["word"] if forced == "say" else [])
@@ -130,6 +136,27 @@ def test_thinking_and_calls_that_are_sent_back_reach_the_template(server, client
     assert "Let me see||[{" in server.call("/detokenize", {"tokens": tokens})[1]["prompt"]
 
 
+def test_a_reference_stands_for_a_stored_item(clients):
+    responses = clients[0].responses
+    first = responses.create(model="m", input="Hi", extra_body={"max_tokens": 9, "seed": 0})
+    ways = [{"type": "item_reference", "id": first.output[0].id}], first.output
+    counts = [responses.input_tokens.count(model="m", input=[*ASK, *items]).input_tokens for items in ways]
+    assert first.usage.output_tokens == 9 and counts[0] == counts[1] > first.usage.input_tokens + 5
+    assert [model.id for model in clients[1].models.list()] == ["m"]
+
+
+@pytest.mark.parametrize(("written", "understood"), [('{"word": "a\nb"}', {"word": "a\nb"}), ('{"word": "a",}', None)])
+def test_arguments_that_are_not_json_are_mended_or_an_error_but_never_lost(server, written, understood):
+    def message():
+        reply = server.call("/v1/messages", request)
+        return reply[1]["content"][0]["input"] if reply[0] == 200 else reply[1]["error"]["message"]
+
+    call = f'<tool_call>{{"name": "say", "arguments": {written}}}</tool_call>'
+    request = {"messages": ASK, "max_tokens": 200, "tools": [{"name": "say"}], "structured_outputs": {"choice": [call]}}
+    replies = [message() for _ in range(30)]
+    assert understood in replies if understood else any("not a valid JSON object" in str(one) for one in replies)
+
+
 def test_response_logprobs_are_those_of_chat(clients):
     request = {"model": "m", "top_logprobs": 2, "extra_body": {"seed": 1}}
     chat = clients[0].chat.completions.create(messages=ASK, logprobs=True, max_tokens=5, **request)
@@ -156,7 +183,7 @@ def test_every_api_server_sees_a_stored_response_until_it_is_deleted_or_crowded_
     responses.delete((deleted := create())["id"])
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(deleted["id"])
-    last = [create(metadata={"filler": "x" * 300_000}) for _ in range(8)][-1]
+    last = [create(input="x" * 300_000, truncate_prompt_tokens=9) for _ in range(8)][-1]
     wait_for(lambda: server.call(f"/v1/responses/{first['id']}")[0] == 404)
     assert responses.retrieve(last["id"]).id == last["id"]
 

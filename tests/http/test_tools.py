@@ -27,9 +27,11 @@ def test_chat_completions(clients):
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
     assert json.loads(call.function.arguments) == {"city": "Paris"}
-    chunks = [chunk.choices[0].delta.tool_calls for chunk in chats.create(messages=ASK, **request, stream=True)]
-    parts = [calls[0].function.arguments for calls in chunks if calls]
-    assert len(parts) > 2 and "".join(parts) == call.function.arguments
+    for tool_choice in ("auto", "required"):
+        chunks = chats.create(messages=ASK, **request, stream=True, tool_choice=tool_choice)
+        parts = [calls[0].function.arguments for chunk in chunks if (calls := chunk.choices[0].delta.tool_calls)]
+        assert json.loads("".join(parts)) == {"city": "Paris"}
+    assert len(parts) > 2  # left to itself, Granite writes the name last, and until then there is no call to send
     history = [*ASK, choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     assert "37" in chats.create(messages=history, **request).choices[0].message.content
 

@@ -15,6 +15,7 @@ from tools.live_server import LiveServer
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["Berlin has 3.7 million people.", "", "Un café, s'il vous plaît 日本語", "Rivers run downhill. " * 30, "a"]
+SPACED = (" " * 900).join("Berlin is the capital of Germany, and its largest city by far".split())  # noqa: SIM905
 LONG, QUERY = "The city lies on the Spree, and has many museums. " * 70, "How many people live in Berlin?"
 
 
@@ -47,6 +48,8 @@ def test_embeddings(embedder):
         oracle.encode(TEXTS, truncate_dim=64, normalize_embeddings=True),
     )
     close(embed([LONG], encoding_format="float", extra_body={"truncate_prompt_tokens": -1}), oracle.encode([LONG]))
+    assert embedder.metric("vllm:prompt_tokens_total") > 0
+    close(embed([SPACED], encoding_format="float"), oracle.encode([SPACED]))
     scores = embedder.call("/v1/score", {"text_1": QUERY, "text_2": TEXTS})[1]["data"]
     close([one["score"] for one in scores], oracle.encode(TEXTS) @ oracle.encode(QUERY))
 

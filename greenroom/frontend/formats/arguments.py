@@ -27,6 +27,7 @@ class Arguments:
     def __init__(self, lark: Lark, tool: Tool, forced: bool) -> None:
         self._lark, self._name, self._lenient = lark, tool.name, not tool.strict
         schema = (tool.parameters or {"properties": {}}) if forced or tool.strict else {}
+        schema = {key: value for key, value in schema.items() if value is not None}
         self._properties, self._required = (
             arguments_object(schema).get(key, empty) for key, empty in (("properties", {}), ("required", []))
         )

@@ -17,6 +17,7 @@ class Tool(msgspec.Struct):
 class Structure(NamedTuple):
     kind: Literal["json", "regex", "choice", "grammar"]
     spec: Any
+    lenient: bool = False
 
 
 class CallFormat(NamedTuple):

@@ -16,6 +16,7 @@ from greenroom.frontend.formats.schemas import Schema
 # Room for indented JSON, but not for a model to write whitespace until its tokens run out.
 JSON_SPACE = r" |\n[ \t]{0,12}"
 GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+LOOKAROUND = re.compile(r"\(\?<?[=!]")
 MOST_SCHEMA_BYTES = 16 << 20  # a schema may be needed once for each of its parameters
 
 
@@ -37,20 +38,22 @@ class Lark:
     def json(self, schema: Schema, lenient: bool = False) -> str:
         """If lenient, keywords that llguidance cannot enforce are passed over."""
         options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
-        return self._subgrammar("json_schema", schema | {"x-guidance": options})
+        return self._subgrammar(
+            "json_schema", (_without_lookarounds(schema) if lenient else schema) | {"x-guidance": options}
+        )
 
     def structure(self, structure: Structure) -> str:
         match structure:
-            case "json", dict(schema):
-                return self.json(schema)
-            case "regex", str(pattern):
+            case "json", dict(schema), lenient:
+                return self.json(schema, lenient)
+            case "regex", str(pattern), _:
                 if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
                     raise RequestError("The regex ends in a backslash that escapes nothing")
                 return self.terminal(f"/{regex_to_lark(pattern)}/" if pattern else '""')
-            case "choice", list(choices) if choices and all(isinstance(choice, str) for choice in choices):
+            case "choice", list(choices), _ if choices and all(isinstance(choice, str) for choice in choices):
                 return self.terminal(either(map(literal, choices)))
-            case "grammar", str(text):
-                return self._subgrammar("lark_grammar", _from_gbnf(text) if GBNF_ROOT.search(text) else text)
+            case "grammar", str(text), _:
+                return self._subgrammar("gbnf" if GBNF_ROOT.search(text) else "lark_grammar", text)
         wanted = {"json": "a JSON schema object", "choice": "a list of one or more strings"}
         raise RequestError(f"`{structure.kind}` must be {wanted.get(structure.kind, 'a string')}")
 
@@ -95,8 +98,31 @@ def refusing_bad_input() -> Iterator[None]:
         raise RequestError(f"Cannot make a grammar: {error}") from None
 
 
-def _from_gbnf(text: str) -> str:
+def convert_gbnf(grammar: str) -> str:
+    """The last step for a grammar that has GBNF in it. It can take very long, so it is left to the vetting."""
+
+    def spelled(escape: re.Match[str]) -> str:  # the converter garbles these
+        code = int(escape[1], 16) if escape[1] else None
+        return escape[0] if code is None else chr(code) if code > 127 else f"\\x{code:02x}"
+
+    if '"gbnf": ' not in grammar:
+        return grammar
+    whole = json.loads(grammar)
     try:
-        return gbnf_to_lark(text)
+        for part in (part for part in whole["grammars"] if "gbnf" in part):
+            part["lark_grammar"] = gbnf_to_lark(re.sub(r"\\u([0-9a-fA-F]{4})|\\.", spelled, part.pop("gbnf")))
     except Exception as error:  # the converter has no type for its errors
         raise RequestError(f"Invalid GBNF grammar: {error}") from None
+    return json.dumps(whole)
+
+
+def _without_lookarounds(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_without_lookarounds, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _without_lookarounds(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and LOOKAROUND.search(value))
+    }

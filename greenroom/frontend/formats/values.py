@@ -9,7 +9,7 @@ from greenroom.frontend.formats.descriptions import PARAMETER_END
 from greenroom.frontend.formats.reader import MismatchError, Reader, Reading, Sink, discard
 from greenroom.frontend.formats.schemas import Shape, type_name
 
-OUTSIDE_STRING, INSIDE_STRING = re.compile(r'["\[\]{}<]'), re.compile(r'"|\\.?', re.DOTALL)
+OUTSIDE_STRING, INSIDE_STRING = re.compile(r'["\[\]{}<]'), re.compile(r'["\x00-\x1f]|\\.?', re.DOTALL)
 BARE_WORD = re.compile(r"[^,:()\[\]{}<]*")
 JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 PYTHON_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -36,6 +36,9 @@ def json_value(reader: Reader, write: Sink) -> Reading[None]:
                 break
             if last == '"':
                 in_string = not in_string
+            elif last < " ":  # models break lines inside strings, which JSON does not allow
+                write(text[start : at - 1] + quoted(last)[1:-1])
+                start = at
             elif not in_string:
                 depth += 1 if last in "[{" else -1
             if not (depth or in_string):

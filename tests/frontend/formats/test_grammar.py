@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLTokenizer
 
 from greenroom.errors import RequestError
-from greenroom.frontend.formats import Structure, Tool, structure_grammar
+from greenroom.frontend.formats import Structure, Tool, convert_gbnf, structure_grammar
 from tests.frontend.formats.samples import MODELS, NOW, TOOLS, WEATHER, Reply, format_of, parse, prompt_of
 from tests.frontend.formats.test_parser import ANALYSIS, CALL, HERMES, xml
 
@@ -244,13 +244,17 @@ AWKWARD = ['a" | /.*/', "b\nstart: /.*/", "\\", "é😀\x7f", "<[2]>", "", "a"]
         (Structure("regex", r"^\d{2}\\$"), ["12\\"], ["1\\"]),
         (Structure("regex", ""), [""], ["a"]),
         (Structure("grammar", 'start: r0+\nr0: "a" | "(" start ")"'), ["a(a)"], ["(a"]),
+        (Structure("grammar", r'root ::= "\u00e9" [\u0020-\u005D]'), ["é]", "é "], ["éa"]),
+        (Structure("json", {"type": "string", "pattern": "^(?!a)", "format": "path"}, lenient=True), ['"a"'], ["1"]),
         (Structure("grammar", 'root ::= "x" tail\ntail ::= [0-9]+'), ["x12"], ["x"]),
         (Structure("json", {"type": "object"}), ["{}", '{\n    "a": [1, 2]\n}'], ["[]", '{"a":  1}']),
     ],
 )
 def test_structures(structure, good, bad):
     accepts = vocabulary_with("special").accepts
-    for grammar in structure_grammar(structure), grammar_of("qwen3", "special", TOOLS, answer=structure):
+    for grammar in map(
+        convert_gbnf, [structure_grammar(structure), grammar_of("qwen3", "special", TOOLS, answer=structure)]
+    ):
         assert [text for text in good + bad if accepts(grammar, text)] == good
 
 
@@ -300,4 +304,4 @@ def test_tools_that_cannot_be_expressed(model, tool, message):
 )
 def test_structures_that_cannot_be_expressed(structure, message):
     with pytest.raises(RequestError, match=message):
-        structure_grammar(structure)
+        convert_gbnf(structure_grammar(structure))
