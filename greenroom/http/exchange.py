@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
@@ -38,6 +39,7 @@ class Exchange(ABC):
     # Fields that would change the answer and are not implemented, each with the values that change nothing.
     unsupported: ClassVar[dict[str, list[Any]]] = {}
     generation: Generation
+    release: Callable[[], None]
 
     def __init__(self, server: "ApiServer", http: HttpRequest, body: bytearray) -> None:
         fields, headers, names = parse_fields(body), http.headers, server.settings.model_names
@@ -76,14 +78,16 @@ class Exchange(ABC):
         light = len(deltas) < 64 and not any(
             delta.scored or (delta.extra and delta.extra.prompt_logprobs) for delta in deltas
         )
-        await (reply() if light else await asyncio.to_thread(reply))(scope, receive, send)
+        response = reply() if light else await asyncio.to_thread(reply)
+        self.release()
+        await response(scope, receive, send)
 
     @classmethod
     async def endpoint(cls, http: HttpRequest) -> Any:
         server: ApiServer = http.app.state.server
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with server.admitted():
+            with server.admitted() as release:
                 with server.buffering() as note_growth:
                     body = await read_body(http, server.settings.stalled_client_timeout, note_growth)
                     await server.started.wait()
@@ -93,6 +97,7 @@ class Exchange(ABC):
                     else:
                         exchange = await server.loop.run_in_executor(threads, cls, server, http, body)
                     del body
+                exchange.release = release
                 await exchange._respond(scope, receive, send)
 
         return respond
@@ -141,4 +146,5 @@ class StreamingExchange(Exchange):
             return
         except GreenroomError as error:
             events += self.ending(error)
+        self.release()
         await send({"type": "http.response.body", "body": events})

@@ -55,16 +55,24 @@ class ApiServer(Frontend):
         self.spawn(self._serve())
 
     @contextlib.contextmanager
-    def admitted(self) -> Iterator[None]:
-        """Count a request against the whole pool's limit. Counting before checking errs only towards refusing."""
-        counts, most = self.board.admitted, self.settings.max_num_queued_reqs
+    def admitted(self) -> Iterator[Callable[[], None]]:
+        """Count a request against the whole pool's limit. Counting before checking errs only towards refusing.
+
+        Call the result before the reply's last bytes, since the client may then ask another API server at once.
+        """
+        counts, most, held = self.board.admitted, self.settings.max_num_queued_reqs, 1
+
+        def release() -> None:
+            nonlocal held
+            counts[self.context.index], held = counts[self.context.index] - held, 0
+
         counts[self.context.index] += 1
         try:
             if counts.sum() > most:
                 raise UnavailableError(f"The server is at its limit of {most} requests (--max-num-queued-reqs)")
-            yield
+            yield release
         finally:
-            counts[self.context.index] -= 1
+            release()
             self._exit_if_drained()
 
     @contextlib.contextmanager

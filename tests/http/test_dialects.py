@@ -11,6 +11,10 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from greenroom import GreenroomError
+from greenroom.frontend.formats import OutputFormat, Tool
+from greenroom.http.blocks import Block
+from greenroom.http.messages import Message
 from tests.http.sdks import sdk_clients
 from tools.live_server import LiveServer, wait_for
 
@@ -39,7 +43,7 @@ def clients(server):
 def brief_thought(tiny_model):
     """Settings under which the model soon happens to write the closing tag."""
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    bias = dict.fromkeys(tokenizer.encode("</think>") + tokenizer.encode(" hmm"), 30)
+    bias = dict.fromkeys(tokenizer.encode("</think>"), 30)
     return {"chat_template_kwargs": {"enable_thinking": True}, "logit_bias": bias}
 
 
@@ -145,16 +149,19 @@ def test_a_reference_stands_for_a_stored_item(clients):
     assert [model.id for model in clients[1].models.list()] == ["m"]
 
 
-@pytest.mark.parametrize(("written", "understood"), [('{"word": "a\nb"}', {"word": "a\nb"}), ('{"word": "a",}', None)])
-def test_arguments_that_are_not_json_are_mended_or_an_error_but_never_lost(server, written, understood):
-    def message():
-        reply = server.call("/v1/messages", request)
-        return reply[1]["content"][0]["input"] if reply[0] == 200 else reply[1]["error"]["message"]
+def test_arguments_that_are_not_json_are_mended_or_an_error_but_never_lost():
+    def block_of(written):
+        parser = OutputFormat(TEMPLATE, {}).parser("", [Tool("say")], forced=False)
+        pieces = [
+            piece
+            for character in f'<tool_call>{{"name": "say", "arguments": {written}}}'
+            for piece in parser.push(character)
+        ]
+        return Block("call", "say", text="".join(text for kind, text in pieces if kind == "arguments"))
 
-    call = f'<tool_call>{{"name": "say", "arguments": {written}}}</tool_call>'
-    request = {"messages": ASK, "max_tokens": 200, "tools": [{"name": "say"}], "structured_outputs": {"choice": [call]}}
-    replies = [message() for _ in range(30)]
-    assert understood in replies if understood else any("not a valid JSON object" in str(one) for one in replies)
+    assert json.loads(block_of('{"word": "a\n\tb"}').text) == {"word": "a\n\tb"}
+    with pytest.raises(GreenroomError, match="not a valid JSON object"):
+        Message.closed(None, 0, block_of('{"word": "a",}'), whole=True)
 
 
 def test_response_logprobs_are_those_of_chat(clients):

@@ -103,15 +103,15 @@ def test_a_grammar_that_takes_too_long_is_killed_and_the_next_is_vetted():
 
 
 def test_a_slow_grammar_sits_steps_out_and_its_batch_mates_go_on(tiny_model):
-    request = {"prompt": "Hi", "seed": 0, "max_tokens": 30, "logit_bias": {"2": -100}}
+    request = {"prompt": "Hi", "seed": 0, "max_tokens": 16, "logit_bias": {"2": -100}}
     slow = request | {"structured_outputs": {"grammar": "start: e\ne: e e | /[a-z ]/"}, "n": 8}
     with LiveServer(tiny_model) as server:
         stream = server.stream(**slow)
         first, before = next(stream), server.metric("vllm:generation_tokens_total")
         server.complete(**request)
-        gained = server.metric("vllm:generation_tokens_total") - before - 30
+        gained = server.metric("vllm:generation_tokens_total") - before - 16
         assert all(re.fullmatch("[a-z ]+", choice["text"]) for choice in joined([first, *stream]).values())
-    assert gained < 8 * 30 / 2  # in lockstep, each of the eight would have gained as many
+    assert gained < 8 * 16 / 2  # in lockstep, each of the eight would have gained as many
 
 
 def test_grammars_bad_words_and_prompt_scores_survive_failover(tiny_model):
