@@ -1,6 +1,7 @@
 """The three chat dialects on a random model, whose output grammars make into reasoning, text and tool calls."""
 
 import itertools
+import json
 import random
 import signal
 
