@@ -1,5 +1,6 @@
 """What this process may really use: the least of the host, its affinity and its cgroups (v1 and v2)."""
 
+import ctypes
 import math
 import os
 import resource
@@ -52,6 +53,13 @@ def allow_most_files() -> None:
     """Each connection takes one."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def keep_freed_memory() -> None:
+    """Otherwise malloc gives each large activation back to the kernel, and the next one faults its pages in again."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
+        ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

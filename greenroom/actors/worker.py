@@ -10,6 +10,7 @@ import torch
 
 from greenroom.actors.base import TICK_SECONDS, Actor, Context
 from greenroom.actors.blame import MOST_QUEUED, StepRecord
+from greenroom.actors.machine import keep_freed_memory
 from greenroom.actors.placement import pin_cpus, pin_memory
 from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
@@ -70,6 +71,7 @@ class Worker(Actor):
         with torch.inference_mode():
             kernels = choose_kernels(self.config, self._model.dtype, self._placement.device, self._placement.threads)
             runner = start_runner(self.config, self._model, kernels, self._weights)
+            keep_freed_memory()  # only now, so that what loading took has gone back
             if self.config.profile_steps:
                 self._profile(runner, kernels)
             self.loop.call_soon_threadsafe(self._warm.set)
