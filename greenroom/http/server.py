@@ -23,6 +23,7 @@ from greenroom.http.response_store import ResponseStore
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 from greenroom.shm.segment import Descriptor
 
+ACCEPTS_PER_TURN = 8  # the loop takes one connection from each descriptor in a turn, and a busy turn is long
 MOST_BUFFERED_BYTES = 512 << 20
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
 
@@ -139,5 +140,5 @@ class ApiServer(Frontend):
             self._uvicorn.should_exit = True
 
     async def _serve(self) -> None:
-        await self._uvicorn.serve([self._listener])
+        await self._uvicorn.serve([self._listener, *(self._listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
         self.end()
