@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -110,7 +111,13 @@ class LiveServer:
 
     def signal(self, role: str, rank: int, number: int) -> int:
         pid = wait_for(lambda: self.actors()[role, rank]["pid"])
-        os.kill(pid, number)
+        process = psutil.Process(pid)
+        process.send_signal(number)
+        # A signal takes time to land, and an API server might take the caller's next connection meanwhile.
+        if number == signal.SIGKILL:
+            wait_for(lambda: not is_running(process))
+        elif number == signal.SIGSTOP:
+            wait_for(lambda: not is_running(process) or process.status() == psutil.STATUS_STOPPED)
         return pid
 
     def wait_until_back(self, role: str, rank: int, old_pid: int) -> None:
