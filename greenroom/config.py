@@ -101,6 +101,11 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Workers that split each layer", "-tp")] = 1
+    pipeline_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Stages that split the layers", "-pp")] = 1
+    enable_expert_parallel: Annotated[
+        bool, about("Spread whole experts over all ranks' workers; the ranks then step and restart together", "-ep")
+    ] = False
     device_ids: Annotated[
         list[Annotated[int, Meta(ge=0)]] | None, about("The GPUs to use, in order, of those that are visible")
     ] = None
@@ -139,6 +144,19 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     def __post_init__(self) -> None:
         if self.max_model_len in (0, 1):
             raise ConfigError("--max-model-len must be at least 2, for one token in and one out")
+        if self.ranks_in_step > 1 and self.pipeline_parallel_size > 1:
+            raise ConfigError(
+                "--enable-expert-parallel with several ranks rules out --pipeline-parallel-size: the ranks step "
+                "together, and a pipeline's stages do not"
+            )
+
+    @property
+    def workers_per_rank(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def ranks_in_step(self) -> int:
+        return self.data_parallel_size if self.enable_expert_parallel else 1
 
 
 class ServerConfig(EngineConfig, kw_only=True, frozen=True):

@@ -38,6 +38,14 @@ class Gpu(Record):
     node: int  # NUMA; negative if unknown
 
 
+class Seat(Struct, frozen=True):
+    """Which part of the model a worker keeps."""
+
+    rank: int  # among those that share experts
+    stage: int
+    shard: int
+
+
 class Pooling(Record):
     """How a model that generates nothing turns a prompt into one vector."""
 

@@ -20,8 +20,9 @@ from greenroom.messages import ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
 from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
-from greenroom.models.loading import ARCHITECTURES, declare_model, read_config
+from greenroom.models.loading import architecture_of, declare_model, read_config
 from greenroom.models.pooling import read_pooling, usual_length
+from greenroom.models.team import Team
 from greenroom.sampling import SamplingParams
 
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
@@ -48,7 +49,7 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
     tokenizer = _check_tokenizer(config, tokenizer_folder)
     defaults = _sampling_defaults(config, folder)
-    architecture = ARCHITECTURES[settings.model_type]
+    architecture = architecture_of(settings)
     pooling = read_pooling(config, folder, settings, architecture.causal)
     max_len = _requested_length(config, architecture.most_positions(settings), folder, pooling)
     checkpoint = None
@@ -58,8 +59,13 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     dtype = DTYPE_NAMES.get(config.dtype, config.dtype)
     if dtype == "auto":
         dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
-    build = Builder(config, choose_kernels(config, dtype, "meta" if gpus else "cpu"), dtype, 1, pooling)
+    kernels = choose_kernels(config, dtype, "meta" if gpus else "cpu")
+    build = Builder(config, kernels, Team(config, kernels, None), dtype, 1, pooling)
     declare_model(build, settings, checkpoint)
+    if config.workers_per_rank > 1 and not architecture.divisible:
+        raise ConfigError(f"A {settings.model_type} model cannot be split among workers; use --data-parallel-size")
+    if config.enable_expert_parallel and not build.has_experts:
+        raise ConfigError("--enable-expert-parallel needs a mixture of experts of a family that Greenroom has built in")
     eos = [
         _generation_config(folder).get("eos_token_id", getattr(settings, "eos_token_id", None)),
         tokenizer.pretrained.eos_token_id,

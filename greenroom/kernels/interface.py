@@ -60,7 +60,7 @@ class Heads:
     epsilon: float = 0.0
     # float32 [positions, n]: cosines, then sines. After the norm, element i < n / 2 turns with i + n / 2.
     rotations: Tensor | None = None
-    cache: Tensor = field(init=False)
+    cache: Tensor = field(default_factory=Tensor)
 
 
 @dataclass(slots=True)
@@ -123,6 +123,10 @@ class Kernels(ABC):
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A quicker way to call `step`, whose result holds until the next graph runs. `step` may be run meanwhile."""
         return step
+
+    def interpose(self, call: Callable[[], None]) -> None:
+        """Make a call that works on tensors in place, as a collective does, here and in each replay of this step."""
+        call()
 
     @abstractmethod
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:

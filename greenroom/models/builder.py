@@ -1,8 +1,8 @@
 """Layers declare here what they need, so that a model can be checked and sized before anything is loaded."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,61 +10,51 @@ from torch import Tensor
 from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Activation, Heads, Kernels, Matrix, Norm
 from greenroom.messages import Pooling
-from greenroom.models.checkpoint import Shape, Source
+from greenroom.models.checkpoint import Source
+from greenroom.models.parts import Part, Shape, Stored
+from greenroom.models.team import Team
 
 
-@dataclass(slots=True)
-class Weight:
-    parts: dict[str, Shape]  # checkpoint tensors, joined along their first dimension
-    dtype: torch.dtype
+class Weight(NamedTuple):
+    load: Callable[[Source], Tensor]
     assign: Callable[[Tensor], None]
-    pack: Callable[[Tensor], Tensor] = Tensor.contiguous
 
 
 class Builder:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels, dtype: str, max_len: int, pooling: Pooling | None
+        self, config: EngineConfig, kernels: Kernels, team: Team, dtype: str, max_len: int, pooling: Pooling | None
     ) -> None:
-        self.kernels, self.dtype, self.max_len = kernels, getattr(torch, dtype), max_len
+        self.kernels, self.team, self.dtype, self.max_len = kernels, team, getattr(torch, dtype), max_len
         self._cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
         self._config, self.pooling = config, pooling
+        self.shapes: dict[str, Shape] = {}  # of the checkpoint's tensors
         self.ignored: tuple[str, ...] = ()
         self.windows: list[int] = []  # by cache group
-        self._weights: dict[str, Weight] = {}
+        self.weight_bytes, self.has_experts = 0, False
+        self._weights: list[Weight] = []
         self._caches: list[Heads] = []
         self._passing: list[Heads] = []  # their sequences are whole in one step, so the layers share a cache
 
-    def matrix(
-        self,
-        outputs: dict[str, int],
-        inputs: int,
-        bias: bool = False,
-        activation: Activation | None = None,
-        gated: bool = True,
-        experts: int = 0,
-    ) -> Matrix:
-        """One matrix made of the named modules' weights, or one for each expert. Only an activation can be gated."""
-        matrix = Matrix(torch.empty(0), sum(outputs.values()), inputs, None, activation, gated and bool(activation))
-        self._declare(
-            Weight(
-                {
-                    f"{name}.weight": (experts, size, inputs) if experts else (size, inputs)
-                    for name, size in outputs.items()
-                },
-                self.dtype,
-                partial(setattr, matrix, "packed"),
-                lambda tensor: self.kernels.pack(tensor, matrix.gated),
-            )
-        )
-        if bias:
-            parts: dict[str, Shape] = {f"{name}.bias": (size,) for name, size in outputs.items()}
-            self._declare(Weight(parts, torch.float32, partial(setattr, matrix, "bias")))
-        return matrix
+    def matrix(self, *parts: Part, activation: Activation | None = None, gated: bool = False) -> Matrix:
+        """The parts' rows, one under the other."""
+        return self._matrix([parts], activation, gated, lambda tensors: tensors[0])
 
-    def norm(self, name: str, size: int, epsilon: float, centered: bool) -> Norm:
+    def matrices(
+        self, experts: Sequence[Sequence[Part]], activation: Activation | None = None, gated: bool = False
+    ) -> Matrix:
+        """One for each expert, for `Kernels.grouped_linear`."""
+        return self._matrix(experts, activation, gated, torch.stack)
+
+    def floats(self, pieces: Sequence[Stored], assign: Callable[[Tensor], None], offset: float = 0.0) -> None:
+        """Small weights, which are kept as float32, end to end, with `offset` added."""
+        self._expect(pieces)
+        self._weights.append(Weight(lambda source: self._join(source, pieces, torch.float32) + offset, assign))
+
+    def norm(self, name: str, size: int, epsilon: float, centered: bool = False, offset: float = 0.0) -> Norm:
         norm = Norm(torch.empty(0), epsilon, centered=centered)
-        for part in ("weight", "bias")[: 1 + centered]:
-            self._declare(Weight({f"{name}.{part}": (size,)}, torch.float32, partial(setattr, norm, part)))
+        self.floats([Stored(f"{name}.weight", (size,))], partial(setattr, norm, "weight"), offset)
+        if centered:
+            self.floats([Stored(f"{name}.bias", (size,))], partial(setattr, norm, "bias"))
         return norm
 
     def ignore(self, *prefixes: str) -> None:
@@ -81,14 +71,6 @@ class Builder:
         self._caches.append(heads)
         return self.windows.index(heads.window)
 
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return {name: shape for weight in self._weights.values() for name, shape in weight.parts.items()}
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(torch.Size(shape).numel() for shape in self.shapes.values()) * self.dtype.itemsize
-
     def block_bytes(self) -> list[int]:
         """The size of one block in each cache group."""
         sizes = [0] * len(self.windows)
@@ -97,13 +79,12 @@ class Builder:
         return sizes
 
     def pack_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
-        for key, weight in self._weights.items():
-            parts = [source.read(*part).to(self.kernels.device).to(weight.dtype) for part in weight.parts.items()]
-            yield key, weight.pack(torch.cat(parts) if len(parts) > 1 else parts[0])
+        for key, weight in enumerate(self._weights):
+            yield str(key), weight.load(source)
 
     def assign_weights(self, packed: Mapping[str, Tensor]) -> None:
-        for key, weight in self._weights.items():
-            weight.assign(packed[key])
+        for key, weight in enumerate(self._weights):
+            weight.assign(packed[str(key)])
 
     def allocate_caches(self, blocks: list[int]) -> None:
         for heads in self._caches:
@@ -114,8 +95,40 @@ class Builder:
             for heads in self._passing:
                 heads.cache = shared
 
+    def _matrix(
+        self,
+        experts: Sequence[Sequence[Part]],
+        activation: Activation | None,
+        gated: bool,
+        collect: Callable[[list[Tensor]], Tensor],
+    ) -> Matrix:
+        def load(source: Source) -> Tensor:
+            return collect([self.kernels.pack(self._rows(source, parts), gated) for parts in experts])
+
+        def load_bias(source: Source) -> Tensor:
+            return collect([self._join(source, pieces, torch.float32) for pieces in biases])
+
+        outputs, inputs = sum(len(part.rows) for part in experts[0]), len(experts[0][0].columns)
+        matrix = Matrix(torch.empty(0), outputs, inputs, None, activation, gated)
+        self.weight_bytes += len(experts) * outputs * inputs * self.dtype.itemsize
+        self._expect([part.weight for parts in experts for part in parts])
+        self._weights.append(Weight(load, partial(setattr, matrix, "packed")))
+        if any(biases := [[part.bias for part in parts if part.bias] for parts in experts]):
+            self._expect([piece for pieces in biases for piece in pieces])
+            self._weights.append(Weight(load_bias, partial(setattr, matrix, "bias")))
+        return matrix
+
+    def _rows(self, source: Source, parts: Sequence[Part]) -> Tensor:
+        pieces = [self._join(source, [part.weight], self.dtype) for part in parts]
+        pieces = [piece.T if part.transposed else piece for part, piece in zip(parts, pieces, strict=True)]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _join(self, source: Source, pieces: Sequence[Stored], dtype: torch.dtype) -> Tensor:
+        tensors = [source.read(piece).to(self.kernels.device).to(dtype) for piece in pieces]
+        return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+    def _expect(self, pieces: Sequence[Stored]) -> None:
+        self.shapes.update((piece.name, piece.shape) for piece in pieces)
+
     def _new_cache(self, blocks: int, heads: Heads) -> Tensor:
         return self.kernels.new_cache(blocks, self._config.block_size, heads, self._cache_dtype)
-
-    def _declare(self, weight: Weight) -> None:
-        self._weights[next(iter(weight.parts))] = weight

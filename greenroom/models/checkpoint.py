@@ -2,9 +2,9 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 
 from greenroom.errors import ConfigError
 from greenroom.models.hub import read_json
+from greenroom.models.parts import Shape, Stored
 
-Shape = tuple[int, ...]
 STORED_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class Source(Protocol):
-    def read(self, name: str, shape: Shape) -> Tensor: ...
+    def read(self, stored: Stored) -> Tensor: ...
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -83,10 +83,11 @@ class Checkpoint:
                 stored = self._entries[name].name
                 raise ConfigError(f"{self._folder} has a weight that config.json does not account for: {stored}")
 
-    def read(self, name: str, shape: Shape) -> Tensor:
-        entry = self._entries[plain_name(name)]
+    def read(self, stored: Stored) -> Tensor:
+        """The file is mapped anew each time, so that the pages which were read do not stay in this process."""
+        entry = self._entries[plain_name(stored.name)]
         with safe_open(entry.path, "pt") as file:
-            return file.get_tensor(entry.name)
+            return _select(file.get_slice(entry.name), stored.wanted)
 
 
 class RandomWeights:
@@ -95,7 +96,22 @@ class RandomWeights:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed, self._device = seed, device
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, stored: Stored) -> Tensor:
+        name, shape, index = stored
+        if index and isinstance(index[0], int):  # one expert of a stack
+            name, shape, index = f"{name} {index[0]}", shape[1:], index[1:]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         middle = 1.0 if name.lower().endswith("norm.weight") else 0.0
-        return torch.empty(shape, device=self._device).uniform_(middle - 0.03, middle + 0.03, generator=generator)
+        whole = torch.empty(shape, device=self._device).uniform_(middle - 0.03, middle + 0.03, generator=generator)
+        return _select(whole, index)
+
+
+def _select(whole: Any, index: tuple[int | Sequence[int], ...]) -> Tensor:
+    """Only the box around what is wanted is taken from `whole`."""
+    spans = [one for one in index if not isinstance(one, int)]
+    ends = [(min(span), max(span) + 1) if isinstance(span, list) else (span[0], span[-1] + 1) for span in spans]
+    box = whole[*index[: len(index) - len(spans)], *(slice(*pair) for pair in ends), ...]
+    for dimension, (span, (first, end)) in enumerate(zip(spans, ends, strict=True)):
+        if span != range(first, end):
+            box = box.index_select(dimension, torch.tensor(span, device=box.device) - first)
+    return box

@@ -1,110 +1,120 @@
-"""The blocks that architectures are made of."""
+"""The blocks that architectures are made of. Each is told of the whole layer, and keeps this worker's share."""
 
-import torch
+from dataclasses import replace
+from functools import partial
+
 from torch import Tensor
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from greenroom.errors import ConfigError
-from greenroom.kernels.interface import Activation, Batch, Heads, Kernels, Matrix
+from greenroom.kernels.interface import Activation, Batch, Heads
 from greenroom.models.builder import Builder
+from greenroom.models.parts import Part, Stored
+from greenroom.models.team import Peers
 
-# The others change their frequencies with the sequence's length, which cached keys cannot follow.
-FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+GRANULE = 128  # shares of a matrix's rows or columns start at multiples of this, which suits every kernel's tiles
 
 
-def head_size_of(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def activation_named(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise ConfigError(f"The activation {name} in config.json is not supported")
+    return ACTIVATIONS[name]
 
 
-def activation_of(config: PreTrainedConfig) -> Activation:
-    if config.hidden_act not in ACTIVATIONS:
-        raise ConfigError(f"hidden_act {config.hidden_act} in config.json is not supported")
-    return ACTIVATIONS[config.hidden_act]
+def elements_of(heads: range, head_size: int) -> range:
+    return range(heads.start * head_size, heads.stop * head_size)
 
 
-def rotations_of(build: Builder, config: PreTrainedConfig) -> Tensor:
-    """[positions, head size]: each position's cosines, then its sines."""
-    rope, head_size = config.rope_parameters, head_size_of(config)
-    if rope["rope_type"] not in FIXED_ROPE_TYPES:
-        raise ConfigError(
-            f"The rope type {rope['rope_type']} is not supported; these are: {', '.join(FIXED_ROPE_TYPES)}"
-        )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("partial_rotary_factor in config.json is not supported")
-    if rope["rope_type"] == "default":
-        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    angles = torch.outer(torch.arange(build.max_len), frequencies)
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * scale).to(build.kernels.device)
+def share_heads(peers: Peers, heads: int, kv_heads: int) -> tuple[range, range]:
+    """This worker's query heads and KV heads. Where KV heads are too few, several workers have a copy of each."""
+    group = heads // kv_heads
+    if kv_heads >= peers.size:
+        own = peers.share(kv_heads, "KV heads")
+        return elements_of(own, group), own
+    peers.share(heads, "attention heads")
+    holders = [index * kv_heads // peers.size for index in range(peers.size)]
+    head = holders[peers.index]
+    place, count = peers.index - holders.index(head), holders.count(head)
+    first, end = (head * group + group * one // count for one in (place, place + 1))
+    return range(first, end), range(head, head + 1)
 
 
 class Norm:
-    def __init__(self, build: Builder, name: str, size: int, epsilon: float, centered: bool = False) -> None:
-        self._kernels, self._norm = build.kernels, build.norm(name, size, epsilon, centered)
+    def __init__(
+        self, build: Builder, name: str, size: int, epsilon: float, centered: bool = False, offset: float = 0.0
+    ) -> None:
+        self._kernels, self._norm = build.kernels, build.norm(name, size, epsilon, centered, offset)
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Add `update` to the residual stream, and return the stream's norm."""
         return self._kernels.add_norm(residual, update, self._norm)
 
 
 class Attention:
-    def __init__(
-        self, build: Builder, config: PreTrainedConfig, name: str, rotations: Tensor, window: int, scale: float
-    ) -> None:
-        heads, kv_heads, head_size = config.num_attention_heads, config.num_key_value_heads, head_size_of(config)
-        if heads % kv_heads or head_size % 2:
+    def __init__(self, build: Builder, whole: Heads, queries: Part, keys: Part, values: Part, out: Part) -> None:
+        if whole.heads % whole.kv_heads or whole.head_size % 2:
             raise ConfigError("num_key_value_heads must divide num_attention_heads, and the head size must be even")
-        bias = getattr(config, "attention_bias", False)
-        projections = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        outputs = {f"{name}.{projection}": count * head_size for projection, count in projections.items()}
-        self._qkv = build.matrix(outputs, config.hidden_size, bias)
-        self._out = build.matrix({f"{name}.o_proj": config.hidden_size}, heads * head_size, bias)
-        self._heads = Heads(heads, kv_heads, head_size, scale, window, rotations=rotations)
-        self._kernels, self._group = build.kernels, build.cache(self._heads)
+        self._build, self._kernels, self._peers, self._whole = build, build.kernels, build.team.tensor, whole
+        self._own, own_kv = share_heads(self._peers, whole.heads, whole.kv_heads)
+        rows, kv_rows = elements_of(self._own, whole.head_size), elements_of(own_kv, whole.head_size)
+        self._qkv = build.matrix(queries.take(rows), keys.take(kv_rows), values.take(kv_rows))
+        self._out = build.matrix(out.take(columns=rows))
+        self.heads = replace(whole, heads=len(self._own), kv_heads=len(own_kv))
+        self._group = build.cache(self.heads)
+
+    def add_sinks(self, name: str) -> None:
+        self._build.floats([Stored(name, (self._whole.heads,), (self._own,))], partial(setattr, self.heads, "sinks"))
+
+    def add_norms(self, queries: str, keys: str, epsilon: float, offset: float = 0.0) -> None:
+        pieces = [Stored(f"{name}.weight", (self.heads.head_size,)) for name in (queries, keys)]
+        self._build.floats(pieces, lambda both: setattr(self.heads, "norms", both.view(2, -1)), offset)
+        self.heads.epsilon = epsilon
+
+    def queries(self, x: Tensor, batch: Batch) -> Tensor:
+        """The keys and values go to the cache."""
+        return self._kernels.rotate_and_store(self._kernels.linear(x, self._qkv), self.heads, batch)
 
     def __call__(self, x: Tensor, batches: list[Batch]) -> Tensor:
         kernels, batch = self._kernels, batches[self._group]
-        queries = kernels.rotate_and_store(kernels.linear(x, self._qkv), self._heads, batch)
-        return kernels.linear(kernels.attend(queries, self._heads, batch), self._out)
+        return self._peers.sum(kernels.linear(kernels.attend(self.queries(x, batch), self.heads, batch), self._out))
 
 
-class GatedMlp:
-    def __init__(self, build: Builder, config: PreTrainedConfig, name: str) -> None:
-        hidden, inner, bias = config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
-        self._gate_up = build.matrix(
-            {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias, activation_of(config)
-        )
-        self._down = build.matrix({f"{name}.down_proj": hidden}, inner, bias)
-        self._kernels = build.kernels
+class Mlp:
+    def __init__(self, build: Builder, activation: Activation, *parts: Part) -> None:
+        """The parts are a gate, if there is one, then the projections up and down."""
+        self._kernels, self._peers, (*ups, down) = build.kernels, build.team.tensor, parts
+        own = self._peers.share(len(down.columns), "units in an MLP", GRANULE)
+        self._up = build.matrix(*(part.take(own) for part in ups), activation=activation, gated=len(ups) > 1)
+        self._down = build.matrix(down.take(columns=own))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._kernels.linear(x, self._gate_up), self._down)
-
-
-class Experts:
-    """Each token goes through the gated MLPs that the router scores highest."""
-
-    def __init__(self, kernels: Kernels, router: Matrix, gate_up: Matrix, down: Matrix, per_token: int) -> None:
-        self._kernels, self._router, self._gate_up, self._down, self._per_token = (
-            kernels,
-            router,
-            gate_up,
-            down,
-            per_token,
-        )
-        router.float32 = True
+    def own_term(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(self._kernels.linear(x, self._up), self._down)
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        scores, choices = kernels.linear(x, self._router).topk(self._per_token)
-        weights, groups = scores.softmax(-1), kernels.group(choices.int(), self._router.outputs)
-        inner = kernels.grouped_linear(x, self._gate_up, groups)
-        return kernels.mix(kernels.grouped_linear(inner, self._down, groups), weights)
+        return self._peers.sum(self.own_term(x))
+
+
+class Vocabulary:
+    """A row for each token: an embedding, a head, or both."""
+
+    def __init__(self, build: Builder, part: Part) -> None:
+        self._kernels, self._peers = build.kernels, build.team.tensor
+        shares = self._peers.shares(len(part.rows), "tokens", GRANULE)
+        self._own, self._sizes = shares[self._peers.index], list(map(len, shares))
+        self._matrix = build.matrix(part.take(self._own))
+        self._matrix.float32 = True
+
+    def embed(self, ids: Tensor) -> Tensor:
+        if self._peers.size == 1:
+            return self._kernels.embed(ids, self._matrix)
+        nearest = ids.clamp(self._own[0], self._own[-1])
+        rows = self._kernels.embed(nearest - self._own[0], self._matrix)
+        return self._peers.sum(rows.masked_fill_((nearest != ids)[:, None], 0))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._peers.join(self._kernels.linear(hidden, self._matrix), self._sizes, 1)

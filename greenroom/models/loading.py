@@ -10,25 +10,14 @@ from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo
-from greenroom.models.bert import Bert, Roberta
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, RandomWeights
-from greenroom.models.granite import Granite, GraniteMoe
-from greenroom.models.llama import Llama, Mistral
+from greenroom.models.families import FAMILIES
 from greenroom.models.model import Model
+from greenroom.models.team import Team
 from greenroom.shm.segment import Descriptor
 from greenroom.shm.tensors import share_tensors
 
-ARCHITECTURES: dict[str, type[Model]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "ministral": Mistral,
-    "granite": Granite,
-    "granitemoe": GraniteMoe,
-    "bert": Bert,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
-}
 SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "head_dim", "max_position_embeddings",
@@ -40,8 +29,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise ConfigError(f"{folder} has no config.json")
     try:
         settings, _ = PreTrainedConfig.get_config_dict(folder)
-        if (kind := settings.get("model_type")) not in ARCHITECTURES:
-            raise ValueError(f"the model type {kind} is not supported; these are: {', '.join(ARCHITECTURES)}")
+        if (kind := settings.get("model_type")) not in FAMILIES:
+            raise ValueError(f"the model type {kind} is not supported; these are: {', '.join(FAMILIES)}")
         if quantization := settings.get("quantization_config"):
             raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
         for name in SIZES:
@@ -52,28 +41,39 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error
 
 
+def architecture_of(config: PreTrainedConfig) -> type[Model]:
+    return FAMILIES[config.model_type]
+
+
 def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Model:
     """A model without weights or caches, checked against the checkpoint if there is one."""
     if checkpoint and "lm_head.weight" in checkpoint:
         config.tie_word_embeddings = False  # a stored head wins, as it does in transformers
-    model = ARCHITECTURES[config.model_type](build, config)
+    model = architecture_of(config)(build, config)
     if checkpoint:
         checkpoint.check(build.shapes, build.ignored)
     return model
 
 
-def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, shared: Descriptor | None) -> Model:
+def declare_share(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team) -> tuple[Builder, Model]:
+    """One worker's part of a model that has been checked whole."""
+    build = Builder(config, kernels, team, info.dtype, info.max_len, info.pooling)
+    build.windows = [group.window for group in info.cache_groups]  # a stage may have no layer of some group
+    settings = read_config(Path(info.folder))
+    settings.tie_word_embeddings = info.tied_head
+    return build, declare_model(build, settings, None)
+
+
+def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None) -> Model:
     """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
 
     def packed() -> Iterator[tuple[str, Tensor]]:
         checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
         if checkpoint:
-            checkpoint.check(build.shapes, build.ignored)
+            checkpoint.check(build.shapes, ignored=("",))  # the files may have changed since they were inspected
         yield from build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
 
-    build, settings = Builder(config, kernels, info.dtype, info.max_len, info.pooling), read_config(Path(info.folder))
-    settings.tie_word_embeddings = info.tied_head
-    model = declare_model(build, settings, None)
+    build, model = declare_share(config, info, kernels, team)
     build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
     build.allocate_caches([group.blocks for group in info.cache_groups])
     return model

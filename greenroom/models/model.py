@@ -12,15 +12,18 @@ from greenroom.models.builder import Builder
 
 class Model(ABC):
     causal: ClassVar[bool] = True
+    divisible: ClassVar[bool] = False  # among workers
+    width: int  # of the residual stream, if it is divisible
 
     @abstractmethod
     def __init__(self, build: Builder, config: PreTrainedConfig) -> None: ...
 
     @abstractmethod
-    def hidden_states(self, ids: Tensor, batches: list[Batch], rows: Tensor | None = None) -> Tensor:
+    def hidden_states(self, inputs: Tensor, batches: list[Batch], rows: Tensor | None = None) -> Tensor:
         """Those of `rows`, or of all. `batches` is by cache group.
 
-        In a pair's second text, an encoder's ids have the vocabulary's size added.
+        `inputs` are token ids; in a pair's second text, an encoder's have the vocabulary's size added. Between
+        pipeline stages, both `inputs` and the result are the float32 residual stream.
         """
 
     @abstractmethod

@@ -9,6 +9,7 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo
 from greenroom.models.loading import load_model
+from greenroom.models.team import Team
 from greenroom.runner.runner import Runner
 from greenroom.runner.warm_up import warm_up
 from greenroom.shm.segment import Descriptor
@@ -21,7 +22,12 @@ def start_runner(config: EngineConfig, info: ModelInfo, kernels: Kernels, weight
     if on_gpu:
         torch.cuda.set_device(kernels.device)
     try:
-        runner = Runner(config, info, kernels, load_model(config, info, kernels, None if on_gpu else weights))
+        runner = Runner(
+            config,
+            info,
+            kernels,
+            load_model(config, info, kernels, Team(config, kernels, None), None if on_gpu else weights),
+        )
         warm_up(runner, config, info.max_len, every_shape=on_gpu)
     except RuntimeError as error:  # cuBLAS, graphs and loading a kernel each have their own way to say it
         if not (isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error))):

@@ -68,6 +68,9 @@ class CpuKernels(Kernels):
             self._recording = None
         return replay
 
+    def interpose(self, call: Callable[[], None]) -> None:
+        self._recording.add_call(call) if self._recording else call()
+
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return matmul.pack(weight, gated)
 

@@ -46,6 +46,9 @@ class Recording(TorchDispatchMode):
         assert isinstance(joined, bytes)
         self._steps.append(joined + job)
 
+    def add_call(self, call: Callable[[], Any]) -> None:
+        self._steps.append(call)
+
     def replay(self, run: Callable[[bytes], None]) -> None:
         for step in self._steps:
             run(step) if isinstance(step, bytes) else step()

@@ -7,8 +7,11 @@ from transformers import PreTrainedConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Batch, Heads
 from greenroom.models.builder import Builder
-from greenroom.models.layers import Norm, activation_of
+from greenroom.models.layers import Attention, Mlp, Norm, activation_named
 from greenroom.models.model import Model
+from greenroom.models.parts import linear
+
+PROJECTIONS = "self.query", "self.key", "self.value", "output.dense"
 
 
 class Layer:
@@ -16,22 +19,21 @@ class Layer:
         hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
         if hidden % (2 * heads):
             raise ConfigError("hidden_size must be num_attention_heads times an even number")
-        self._kernels = build.kernels
-        self._heads = Heads(heads, heads, hidden // heads, (hidden // heads) ** -0.5, causal=False)
-        build.cache(self._heads)
-        projections = {f"{name}.attention.self.{part}": hidden for part in ("query", "key", "value")}
-        self._qkv = build.matrix(projections, hidden, bias=True)
-        self._out = build.matrix({f"{name}.attention.output.dense": hidden}, hidden, bias=True)
+        self._attention = Attention(
+            build,
+            Heads(heads, heads, hidden // heads, (hidden // heads) ** -0.5, causal=False),
+            *(linear(f"{name}.attention.{projection}", hidden, hidden, True) for projection in PROJECTIONS),
+        )
         self._attention_norm = Norm(build, f"{name}.attention.output.LayerNorm", hidden, config.layer_norm_eps, True)
-        self._up = build.matrix({f"{name}.intermediate.dense": inner}, hidden, True, activation_of(config), gated=False)
-        self._down = build.matrix({f"{name}.output.dense": hidden}, inner, bias=True)
+        up = linear(f"{name}.intermediate.dense", inner, hidden, True)
+        self._mlp = Mlp(
+            build, activation_named(config.hidden_act), up, linear(f"{name}.output.dense", hidden, inner, True)
+        )
         self._mlp_norm = Norm(build, f"{name}.output.LayerNorm", hidden, config.layer_norm_eps, True)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels = self._kernels
-        queries = kernels.rotate_and_store(kernels.linear(x, self._qkv), self._heads, batch)
-        x = self._attention_norm(x, kernels.linear(kernels.attend(queries, self._heads, batch), self._out))
-        return self._mlp_norm(x, kernels.linear(kernels.linear(x, self._up), self._down))
+    def __call__(self, x: Tensor, batches: list[Batch]) -> Tensor:
+        x = self._attention_norm(x, self._attention(x, batches))
+        return self._mlp_norm(x, self._mlp(x))
 
 
 class Bert(Model):
@@ -49,7 +51,7 @@ class Bert(Model):
             "position": config.max_position_embeddings,
         }
         self._words, self._types, self._positions = (
-            build.matrix({f"embeddings.{kind}_embeddings": size}, hidden) for kind, size in sizes.items()
+            build.matrix(linear(f"embeddings.{kind}_embeddings", size, hidden)) for kind, size in sizes.items()
         )
         self._norm = Norm(build, "embeddings.LayerNorm", hidden, config.layer_norm_eps, True)
         self._layers = [Layer(build, config, f"encoder.layer.{index}") for index in range(config.num_hidden_layers)]
@@ -57,16 +59,16 @@ class Bert(Model):
         self._classifier = []
         if build.pooling and build.pooling.labels:
             for name, size in zip(self.head_names, (hidden, len(build.pooling.labels)), strict=True):
-                self._classifier.append(build.matrix({name: size}, hidden, bias=True))
+                self._classifier.append(build.matrix(linear(name, size, hidden, True)))
                 self._classifier[-1].float32 = True
 
-    def hidden_states(self, ids: Tensor, batches: list[Batch], rows: Tensor | None = None) -> Tensor:
+    def hidden_states(self, inputs: Tensor, batches: list[Batch], rows: Tensor | None = None) -> Tensor:
         (batch,), embed = batches, self._kernels.embed
-        types = (ids // self._vocab_size).clamp_(max=self._types.outputs - 1)
-        x = embed(ids % self._vocab_size, self._words).add_(embed(types, self._types))
+        types = (inputs // self._vocab_size).clamp_(max=self._types.outputs - 1)
+        x = embed(inputs % self._vocab_size, self._words).add_(embed(types, self._types))
         x = self._norm(x, embed(batch.positions + self._first_position, self._positions))
         for layer in self._layers:
-            x = layer(x, batch)
+            x = layer(x, batches)
         return x if rows is None else x.index_select(0, rows)
 
     def head(self, hidden: Tensor) -> Tensor:
