@@ -111,7 +111,7 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     ] = None
     numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
     kv_cache_memory_bytes: Annotated[
-        Positive | None, about("KV cache per rank; unset, it follows from the memory that is left")
+        Positive | None, about("KV cache per worker; unset, it follows from the memory that is left")
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), about("The share of each GPU's memory for weights, activations and the KV cache")

@@ -102,6 +102,7 @@ class ActorStatus(Struct):
     state: State
     restarts: int
     last_death: str | None
+    place: int = 0  # a worker's, within its rank
 
 
 class Roster(Tagged):
@@ -228,9 +229,16 @@ class Reports(Tagged):
     reports: list[RankReport]
 
 
+class Wake(Tagged):
+    """Workers that step together have been called to end this many sleeps."""
+
+    life: int
+    wave: int
+
+
 Message = (
     ModelInfo | Placement | Heartbeat | Notice | Roster | Blame | Command | Reply
-    | Submit | Abort | Outputs | Subscribe | RankReport | Reports
+    | Submit | Abort | Outputs | Subscribe | RankReport | Reports | Wake
 )  # fmt: skip
 
 
@@ -258,6 +266,9 @@ class Plan(Record):
     admissions: list[Admission]
     blocks: bytes  # (group, slot, index, block) for each new block table entry
     entries: bytes  # (slot, known tokens to compute, most tokens to yield) for each sequence in the step
+    # What not every worker knows by itself.
+    computed: bytes = b""  # (slot, tokens computed)
+    tokens: bytes = b""  # (slot, position, token)
 
 
 class Result(Record):

@@ -12,6 +12,7 @@ from greenroom.engine.scheduler import Scheduler
 from greenroom.frontend.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.messages import Attempt, Logprobs, Submit
+from greenroom.models.team import Team
 from greenroom.runner.start import start_runner
 from greenroom.sampling import SamplingParams
 
@@ -24,7 +25,7 @@ def generate(model: Path | str, prompts: list[list[int]], max_tokens: int, count
     config = EngineConfig.of({"model": model} | SMALL | settings)
     info = inspect_model(config)
     kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads=2)
-    runner = start_runner(config, info, kernels, None)
+    runner = start_runner(config, info, kernels, Team(config, kernels, None), None)
     scheduler = Scheduler(config, info.cache_groups)
     results: Results = [([], []) for _ in prompts]
     for key, prompt in enumerate(prompts):

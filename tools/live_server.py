@@ -102,15 +102,17 @@ class LiveServer:
                     yield event
             raise RuntimeError(f"The stream was cut short, with HTTP {reply.status}")
 
-    def actors(self) -> dict[tuple[str, int], dict[str, Any]]:
-        return {(actor["role"], actor["rank"]): actor for actor in self.call("/status")[1]["actors"]}
+    def actors(self, place: int = 0) -> dict[tuple[str, int], dict[str, Any]]:
+        """Of each rank's workers, the one in this place."""
+        actors = [one for one in self.call("/status")[1]["actors"] if one["role"] != "worker" or one["place"] == place]
+        return {(actor["role"], actor["rank"]): actor for actor in actors}
 
     def tree(self) -> list[psutil.Process]:
         top = psutil.Process(self.process.pid)
         return [top, *top.children(recursive=True)]
 
-    def signal(self, role: str, rank: int, number: int) -> int:
-        pid = wait_for(lambda: self.actors()[role, rank]["pid"])
+    def signal(self, role: str, rank: int, number: int, place: int = 0) -> int:
+        pid = wait_for(lambda: self.actors(place)[role, rank]["pid"])
         process = psutil.Process(pid)
         process.send_signal(number)
         # A signal takes time to land, and an API server might take the caller's next connection meanwhile.
@@ -120,9 +122,9 @@ class LiveServer:
             wait_for(lambda: not is_running(process) or process.status() == psutil.STATUS_STOPPED)
         return pid
 
-    def wait_until_back(self, role: str, rank: int, old_pid: int) -> None:
+    def wait_until_back(self, role: str, rank: int, old_pid: int, place: int = 0) -> None:
         def is_back() -> bool:
-            actor = self.actors()[role, rank]
+            actor = self.actors(place)[role, rank]
             return actor["pid"] != old_pid and actor["state"] == "ready"
 
         wait_for(is_back)

@@ -1,10 +1,10 @@
-"""Gathers the ranks' reports into one view, and keeps every front end's copy of it current."""
+"""Gathers the ranks' reports into one view, and keeps every front end's copy of it current. It also wakes ranks."""
 
 import time
 from dataclasses import dataclass, field
 
 from greenroom.actors.base import Actor, Context
-from greenroom.messages import Message, RankReport, Reports, Roster, Subscribe
+from greenroom.messages import Message, RankReport, Reports, Roster, Subscribe, Wake
 
 RELAY_SECONDS = 0.002  # reports within this time travel together
 
@@ -37,6 +37,7 @@ class Coordinator(Actor):
         self._views: dict[str, RankView] = {}
         self._subscribers: set[str] = set()
         self._unsent: list[RankReport] = []
+        self._wake, self._sleepers = Wake(0, 0), set[str]()
 
     def receive(self, message: Message, sender: str) -> None:
         match message:
@@ -48,6 +49,13 @@ class Coordinator(Actor):
             case Subscribe():
                 self._subscribers.add(sender)
                 self._mailbox.send(Reports([view.as_report(engine) for engine, view in self._views.items()]), sender)
+            case Wake():
+                self._sleepers.add(sender)
+                if (message.life, message.wave) > (self._wake.life, self._wake.wave):
+                    self._wake = message
+                    self._sleepers = {name for name in self._sleepers if self._mailbox.send(message, name)}
+                elif message != self._wake:
+                    self._mailbox.send(self._wake, sender)
             case _:
                 super().receive(message, sender)
 

@@ -14,7 +14,6 @@ from greenroom.messages import Abort, Message, ModelInfo, Outputs, RankReport, R
 from greenroom.shm.ring import Link, RingReader, RingWriter
 from greenroom.shm.segment import Descriptor
 
-PLANS_IN_FLIGHT = 2  # pipeline stages + 1
 LEAD_SECONDS = 0.03  # how long before a step's earliest end the next one is planned
 REPORT_SECONDS = 0.005
 REPORTS_PER_SECOND = 2000  # from all ranks together
@@ -39,7 +38,7 @@ class EngineCore(Actor):
         self._ring_full: Descriptor | None = None
         self.loop.add_reader(results.written, self._take_results)
         for link in plans:
-            self.loop.add_reader(link.tether, self.end, PeerGoneError("its worker has exited"))
+            self.loop.add_reader(link.tether, self.end, PeerGoneError("a worker has exited"))
         if self.config.profile_steps:
             stopwatch = self.stopwatch
             stopwatch.watch(self._scheduler, add="schedule", plan="schedule", complete="output")
@@ -72,12 +71,12 @@ class EngineCore(Actor):
 
     def _plan(self) -> None:
         """Keep the workers a plan ahead, but decide late, so that a new request does not sit out two long steps."""
-        scheduler, self._plan_timer = self._scheduler, None
-        while len(scheduler.in_flight) < PLANS_IN_FLIGHT:
+        scheduler, stages, self._plan_timer = self._scheduler, self.config.pipeline_parallel_size, None
+        while len(scheduler.in_flight) <= stages:
             now = time.monotonic()
             if not scheduler.in_flight:
                 self._step_started = now
-            else:
+            elif len(scheduler.in_flight) == stages:
                 slack = self._step_started + 0.8 * self._pacer.least_seconds(scheduler.in_flight[0].tokens) - now
                 if slack > 2 * LEAD_SECONDS:
                     self._plan_timer = self.loop.call_later(slack - LEAD_SECONDS, self._plan)

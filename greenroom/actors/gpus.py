@@ -24,8 +24,9 @@ def find_gpus(config: EngineConfig, root: Path = Path("/")) -> list[Gpu]:
         raise ConfigError("--kernels triton needs a GPU, and torch sees none")
     if not indices and config.kv_cache_dtype != "auto" and config.kernels in ("auto", "cpu"):
         raise ConfigError(f"--kv-cache-dtype {config.kv_cache_dtype} needs a GPU")
-    if 0 < len(indices) < config.data_parallel_size:
-        raise ConfigError(f"--data-parallel-size needs {config.data_parallel_size} GPUs, and there are {len(indices)}")
+    if 0 < len(indices) < (needed := config.data_parallel_size * config.workers_per_rank):
+        split = f" with {config.workers_per_rank} workers in a rank" if config.workers_per_rank > 1 else ""
+        raise ConfigError(f"--data-parallel-size{split} needs {needed} GPUs, and there are {len(indices)}")
     if indices and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise ConfigError("On a GPU, Triton needs a C compiler and Python's headers; install gcc, or set CC")
     return [_describe(index, root) for index in indices]

@@ -1,13 +1,21 @@
 """Which CPUs and memory each worker gets."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 
 import psutil
 
 from greenroom.actors.machine import Topology
-from greenroom.messages import Gpu, Placement
+from greenroom.config import EngineConfig
+from greenroom.messages import Gpu, Placement, Seat
+
+
+def seats_of(config: EngineConfig) -> list[Seat]:
+    """Of the workers that share one copy of the model, in the order of their devices."""
+    sizes = config.ranks_in_step, config.pipeline_parallel_size, config.tensor_parallel_size
+    return [Seat(*place) for place in itertools.product(*map(range, sizes))]
 
 
 def plan_placement(topology: Topology, workers: int, gpus: Sequence[Gpu] = ()) -> list[Placement]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ from greenroom.actors.units import ApiUnit, LoneActor, Rank
 from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.logs import log
-from greenroom.messages import Blame, Command, Heartbeat, Message, ModelInfo, Notice, Phase, Reply, Role, Roster
+from greenroom.messages import Blame, Command, Heartbeat, Message, ModelInfo, Notice, Phase, Reply, Role, Roster, Seat
 from greenroom.shm.segment import Descriptor, new_segment
 
 RANK_DRAIN_SECONDS = 5.0  # then a leaving rank's requests move, as they would after its death
@@ -41,7 +42,7 @@ class Supervisor:
         self._host = Host(config, directory, entries, Launcher(preload), self._announce)
         self._mailbox = Mailbox(directory, SUPERVISOR, self._receive)
         self._topology = read_topology()
-        self._weights = {node: new_segment("weights") for node in self._topology.nodes}
+        self._weights = defaultdict[tuple[int, Seat], Descriptor](lambda: new_segment("weights"))
         api_count = (config.api_server_count or config.data_parallel_size) if isinstance(config, ServerConfig) else 0
         self._board = Board.create(api_count)
         self._model: ModelInfo | None = None
@@ -137,10 +138,12 @@ class Supervisor:
 
     async def _scale(self, count: int) -> None:
         assert self._model
+        if self._config.enable_expert_parallel and count != self._config.data_parallel_size:
+            raise GreenroomError("With --enable-expert-parallel each rank has its own experts, so none can come or go")
         if count > self._model.max_ranks:
             limit = "GPUs" if self._model.gpus else "memory at this --kv-cache-memory-bytes"
             raise GreenroomError(f"There is room for {self._model.max_ranks} ranks at most, for lack of {limit}")
-        log.info("Scaling from %d to %d ranks", len(self._ranks), count)
+        log.info("Scaling from %d to %d ranks", sum(len(rank.indices) for rank in self._ranks), count)
         await asyncio.gather(*map(self._revive, self._ranks[:count]))
         leaving = self._ranks[count:]
         if leaving and all(rank.state == "down" for rank in self._ranks[:count]):
@@ -149,8 +152,7 @@ class Supervisor:
         for rank in leaving:
             self._ranks.remove(rank)
             await self._retire(rank)
-            rank.record.segment.close()
-            self._board.forget_rank(rank.index)
+            rank.close()
         self._place_ranks(count)
         await self._until(lambda: all(rank.state in ("ready", "down") for rank in self._ranks))
         self._report_down(self._ranks)
@@ -181,28 +183,32 @@ class Supervisor:
             rank.drain()
             deadline = time.monotonic() + RANK_DRAIN_SECONDS
             while (
-                rank.state == "draining" and self._board.in_flight[:, rank.index].any() and time.monotonic() < deadline
+                rank.state == "draining"
+                and self._board.in_flight[:, rank.indices].any()
+                and time.monotonic() < deadline
             ):
                 await asyncio.sleep(0.05)
 
     def _place_ranks(self, count: int) -> None:
         assert self._model
         self._most_ranks = max(self._most_ranks, count)
-        for index, placement in enumerate(plan_placement(self._topology, count, self._model.gpus)):
-            if index == len(self._ranks):
-                weights = self._weights[placement.node]
-                self._ranks.append(Rank(self._host, index, self._model, self._board, weights, placement, self._blame))
-                self._keep(self._ranks[index])
-            self._ranks[index].placement = placement
-            cpus = ",".join(map(str, placement.cpus))
+        together, workers = self._config.ranks_in_step, self._config.workers_per_rank
+        for index in range(len(self._ranks) * together, count, together):
+            self._ranks.append(Rank(self._host, index, self._model, self._board, self._weights, self._blame))
+            self._keep(self._ranks[-1])
+        placements = plan_placement(self._topology, count * workers, self._model.gpus)
+        for rank in self._ranks:
+            rank.placements = placements[rank.indices.start * workers : rank.indices.stop * workers]
+        for number, placement in enumerate(placements):
+            who = f"rank {number}" if workers == 1 else "worker {}/{}".format(*divmod(number, workers))
             engine = placement.device if self._model.gpus else f"{placement.threads} threads"
-            log.info("rank %d: NUMA node %d, CPUs %s, %s", index, placement.node, cpus, engine)
+            log.info("%s: NUMA node %d, CPUs %s, %s", who, placement.node, ",".join(map(str, placement.cpus)), engine)
         self._send_placements()
 
     def _send_placements(self) -> None:
         for member in self._host.members.values():
-            if member.role == "worker" and isinstance(member.unit, Rank):
-                self._mailbox.send(member.unit.placement, member.name)
+            if member.post.role == "worker" and isinstance(rank := member.unit, Rank):
+                self._mailbox.send(rank.placements[rank.number_of(member.post)], member.name)
 
     def _blame(self, step: FatalStep, crashed: bool) -> None:
         self._broadcast(Blame(step.sequences, crashed))
@@ -215,7 +221,8 @@ class Supervisor:
             try:
                 await unit.keep()
             except GreenroomError as error:
-                dispensable = self._any_left(type(unit)) or (self._model and type(unit) is LoneActor)
+                only_routes = self._model and type(unit) is LoneActor and self._config.ranks_in_step == 1
+                dispensable = self._any_left(type(unit)) or only_routes  # else the coordinator wakes ranks too
                 if not dispensable or (isinstance(error, ConfigError) and self._phase == "starting"):
                     raise
                 log.error("%s; %s is left down", error, unit.title)

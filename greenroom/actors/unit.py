@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from greenroom.actors.base import Context
 from greenroom.actors.process import Child, Death, Launcher
@@ -20,6 +21,7 @@ from greenroom.messages import ActorStatus, Role, State
 
 FROZEN_TICKS = 5  # without a heartbeat and without using the CPU
 BUSY_TICKS = 60  # without a heartbeat at all
+CAUSE_SECONDS = 1.0  # how long a death may be noticed after those that it caused
 PLANNED = Death("restarted on request", "done")
 
 _lives = itertools.count()
@@ -37,9 +39,20 @@ class Host:
     members: dict[str, "Member"] = field(default_factory=dict)
 
 
+class Post(NamedTuple):
+    role: Role
+    rank: int
+    arguments: dict[str, Any]
+    place: int | None = None  # of a worker, where its rank has several
+
+    @property
+    def title(self) -> str:
+        return f"{self.role} {self.rank}" + ("" if self.place is None else f"/{self.place}")
+
+
 @dataclass
 class Member:
-    role: Role
+    post: Post
     name: str
     unit: "Unit"
     child: Child | None = None
@@ -64,6 +77,10 @@ class Member:
                 self.child.kill(Death(f"frozen: no heartbeat for {self.silent_ticks} s", "killed"))
 
 
+def _followed_peer(death: asyncio.Future[Death]) -> bool:
+    return death.result().kind == "peer"
+
+
 class Unit(ABC):
     def __init__(self, host: Host, title: str, index: int) -> None:
         self.host, self.title, self.index = host, title, index
@@ -76,10 +93,10 @@ class Unit(ABC):
         self._died_at: float | None = None
 
     @abstractmethod
-    def arguments(self, handed_over: ExitStack) -> dict[Role, dict[str, Any]]:
+    def posts(self, handed_over: ExitStack) -> list[Post]:
         """The members of a new life, with what each is given. `handed_over` closes when they have started."""
 
-    def after_death(self, death: Death) -> tuple[bool, frozenset[int]]:
+    def after_death(self, culprit: Post | None, death: Death) -> tuple[bool, frozenset[int]]:
         """Clean up. Returns whether it failed by its own fault, and which sequences may have caused that."""
         return death.kind != "killed", frozenset()
 
@@ -87,17 +104,17 @@ class Unit(ABC):
         """Returns if the unit ends by its own choice, and raises if it is given up. Cancel it to stop the unit."""
         while True:
             try:
-                culprit, death = await self._live()
+                culprit, who, death = await self._live()
             finally:
                 await self._bury()
             now, ready_at, self._ready_at = time.monotonic(), self._ready_at, None
-            crashed, blamed = self.after_death(death)
+            crashed, blamed = self.after_death(culprit, death)
             delay: float | None = 0.0
             if death is not PLANNED:
                 if death.kind == "done":
                     self._become("down")
                     return
-                self.last_death = death.reason if death.kind == "config" else f"{culprit} died: {death.reason}"
+                self.last_death = death.reason if death.kind == "config" else f"{who} died: {death.reason}"
                 delay = self.policy.delay_after(ready_at and now - ready_at, crashed, blamed)
                 if delay is None or (death.kind == "config" and not self.restarts):
                     self._become("down")
@@ -131,35 +148,35 @@ class Unit(ABC):
 
     def statuses(self) -> list[ActorStatus]:
         return [
-            ActorStatus(m.role, self.index, m.name, m.pid, self.state, self.restarts, self.last_death)
+            ActorStatus(
+                m.post.role, m.post.rank, m.name, m.pid, self.state, self.restarts, self.last_death, m.post.place or 0
+            )
             for m in self.members
         ]
 
-    async def _live(self) -> tuple[str, Death]:
+    async def _live(self) -> tuple[Post | None, str, Death]:
         host, children = self.host, []
         try:
             with ExitStack() as handed_over:
-                arguments, life = self.arguments(handed_over), next(_lives)
-                self.members = [Member(role, f"{role}-{self.index}.{life}", self) for role in arguments]
+                posts, life = self.posts(handed_over), next(_lives)
+                self.members = [Member(post, f"{re.sub('[ /]', '-', post.title)}.{life}", self) for post in posts]
                 host.members.update((member.name, member) for member in self.members)
                 for member in self.members:
-                    context = Context(member.name, self.index, host.directory, host.config)
-                    member.child = await host.launcher.launch(
-                        host.entries[member.role], context, **arguments[member.role]
-                    )
+                    role, rank, arguments, _ = member.post
+                    context = Context(member.name, rank, host.directory, host.config)
+                    member.child = await host.launcher.launch(host.entries[role], context, **arguments)
                     children.append(member.child)
         except (OSError, EOFError) as error:
-            return self.title, Death(f"could not be started ({error!r})", "crash")
+            return None, self.title, Death(f"could not be started ({error!r})", "crash")
         host.changed()
         deaths = [child.death for child in children]
-        first, _ = await asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED)
-        for child in children:
-            child.kill()
-        await asyncio.wait(deaths)
-        # One that left because its peer had gone is not the cause, even if it was noticed first.
-        index = min(range(len(deaths)), key=lambda i: (deaths[i].result().kind == "peer", deaths[i] not in first))
-        member = self.members[index]
-        return f"{member.role} {self.index} (pid {children[index].pid})", deaths[index].result()
+        done, living = await asyncio.wait(deaths, return_when=asyncio.FIRST_COMPLETED)
+        cause = min(done, key=_followed_peer)
+        while living and done and _followed_peer(cause):
+            done, living = await asyncio.wait(living, timeout=CAUSE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            cause = min([cause, *done], key=_followed_peer)
+        member = self.members[deaths.index(cause)]
+        return member.post, f"{member.post.title} (pid {member.pid})", cause.result()
 
     async def _bury(self) -> None:
         children = [member.child for member in self.members if member.child]

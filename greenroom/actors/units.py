@@ -1,16 +1,17 @@
 """The kinds of unit: what each is started with, and what its death leaves to do."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
 from greenroom.actors.blame import FatalStep, StepRecord
 from greenroom.actors.board import Board
+from greenroom.actors.placement import seats_of
 from greenroom.actors.process import Death
-from greenroom.actors.unit import Host, Unit
-from greenroom.messages import ModelInfo, Placement, Role
+from greenroom.actors.unit import Host, Post, Unit
+from greenroom.messages import ModelInfo, Placement, Role, Seat
 from greenroom.shm.ring import new_ring
-from greenroom.shm.segment import Descriptor
+from greenroom.shm.segment import Descriptor, new_segment
 
 RING_BYTES = 1 << 20
 
@@ -18,10 +19,10 @@ RING_BYTES = 1 << 20
 class LoneActor(Unit):
     def __init__(self, host: Host, role: Role, index: int = 0, **arguments: Any) -> None:
         super().__init__(host, f"{role} {index}", index)
-        self._arguments = {role: arguments}
+        self._post = Post(role, index, arguments)
 
-    def arguments(self, handed_over: ExitStack) -> dict[Role, dict[str, Any]]:
-        return self._arguments
+    def posts(self, handed_over: ExitStack) -> list[Post]:
+        return [self._post]
 
 
 class ApiUnit(LoneActor):
@@ -29,46 +30,69 @@ class ApiUnit(LoneActor):
         super().__init__(host, "api", index, model=model, board=board, listener=listener)
         self._board = board
 
-    def after_death(self, death: Death) -> tuple[bool, frozenset[int]]:
+    def after_death(self, culprit: Post | None, death: Death) -> tuple[bool, frozenset[int]]:
         self._board.forget_front_end(self.index)
-        return super().after_death(death)
+        return super().after_death(culprit, death)
 
 
 class Rank(Unit):
+    """A rank's core and workers, or those of all the ranks that share experts."""
+
     def __init__(
         self,
         host: Host,
         index: int,
         model: ModelInfo,
         board: Board,
-        weights: Descriptor,
-        placement: Placement,
+        weights: Mapping[tuple[int, Seat], Descriptor],
         blame: Callable[[FatalStep, bool], None],
     ) -> None:
-        super().__init__(host, f"rank {index}", index)
-        self.placement = placement
-        self.record = StepRecord.create(host.config.max_num_seqs)
+        """`weights` are by NUMA node and seat."""
+        self.indices = range(index, index + host.config.ranks_in_step)
+        super().__init__(host, f"rank {index}" if len(self.indices) == 1 else "the group of ranks", index)
+        self.placements: list[Placement] = []  # by worker
+        self._records = [StepRecord.create(host.config.max_num_seqs) for _ in seats_of(host.config)]
         self._model, self._board, self._weights, self._blame = model, board, weights, blame
 
-    def arguments(self, handed_over: ExitStack) -> dict[Role, dict[str, Any]]:
-        self.record.clear()
-        plans_out, (plans_in,) = new_ring(1, RING_BYTES, handed_over)
-        results_out, (results_in,) = new_ring(1, RING_BYTES, handed_over)
-        return {
-            "engine": {"model": self._model, "board": self._board, "plans": plans_out, "results": results_in},
-            "worker": {
-                "model": self._model,
-                "weights": self._weights,
-                "placement": self.placement,
-                "record": self.record.segment,
-                "plans": plans_in,
-                "results": results_out,
-            },
-        }
+    def posts(self, handed_over: ExitStack) -> list[Post]:
+        config, posts = self.host.config, []
+        meeting = handed_over.enter_context(closing(new_segment("meeting")))
+        workers = zip(seats_of(config), self.placements, self._records, strict=True)
+        for rank in self.indices:
+            plans_out, plans_in = new_ring(config.workers_per_rank, RING_BYTES, handed_over)
+            results_out, (results_in,) = new_ring(1, RING_BYTES, handed_over)
+            engine = {"model": self._model, "board": self._board, "plans": plans_out, "results": results_in}
+            posts.append(Post("engine", rank, engine))
+            for place, plans in enumerate(plans_in):
+                seat, placement, record = next(workers)
+                record.clear()
+                worker = {
+                    "model": self._model,
+                    "seat": seat,
+                    "meeting": meeting,
+                    "life": self.restarts,
+                    "weights": self._weights[placement.node, seat],
+                    "placement": placement,
+                    "record": record.segment,
+                    "plans": plans,
+                    "results": results_out if place == len(plans_in) - config.tensor_parallel_size else [],
+                }
+                posts.append(Post("worker", rank, worker, place if len(plans_in) > 1 else None))
+        return posts
 
-    def after_death(self, death: Death) -> tuple[bool, frozenset[int]]:
-        self._board.forget_rank(self.index)
-        step, crashed = self.record.read(), death.kind != "killed"
+    def number_of(self, post: Post) -> int:
+        """That of a worker within this unit. A core has its first worker's."""
+        return (post.rank - self.index) * self.host.config.workers_per_rank + (post.place or 0)
+
+    def after_death(self, culprit: Post | None, death: Death) -> tuple[bool, frozenset[int]]:
+        for rank in self.indices:
+            self._board.forget_rank(rank)
+        step, crashed = self._records[self.number_of(culprit) if culprit else 0].read(), death.kind != "killed"
         if step.sequences and death.kind != "done":
             self._blame(step, crashed)
         return crashed and not step.alone, frozenset(step.sequences)
+
+    def close(self) -> None:
+        self._board.forget_rank(self.index)
+        for record in self._records:
+            record.segment.close()

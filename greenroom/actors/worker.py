@@ -10,14 +10,16 @@ import torch
 
 from greenroom.actors.base import TICK_SECONDS, Actor, Context
 from greenroom.actors.blame import MOST_QUEUED, StepRecord
+from greenroom.actors.lockstep import IDLE, Lockstep, decode_plan
 from greenroom.actors.machine import keep_freed_memory
 from greenroom.actors.placement import pin_cpus, pin_memory
 from greenroom.errors import GreenroomError
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
-from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan
+from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan, Roster, Seat, Wake
+from greenroom.models.team import Team
 from greenroom.runner.pooler import Pooled
-from greenroom.runner.runner import Runner
+from greenroom.runner.runner import Load, Runner
 from greenroom.runner.sampler import Sampled
 from greenroom.runner.start import start_runner
 from greenroom.shm.ring import Link, RingReader, RingWriter
@@ -31,15 +33,21 @@ class Worker(Actor):
         self,
         context: Context,
         model: ModelInfo,
+        seat: Seat,
+        meeting: Descriptor,
+        life: int,
         weights: Descriptor,
         placement: Placement,
         record: Descriptor,
         plans: Link,
         results: list[Link],
     ) -> None:
+        """Workers that share a model find each other through the file `meeting`. Only one has `results`."""
         super().__init__(context)
+        self._seat, self._meeting, self._life = seat, meeting, life
         self._model, self._weights, self._placement = model, weights, placement
-        self._plans, self._results = RingReader(plans), RingWriter(results)
+        self._plans, self._results = RingReader(plans), RingWriter(results) if results else None
+        self._lockstep = Lockstep(self._plans, lambda wave: self.loop.call_soon_threadsafe(self._wake_others, wave))
         self._record = StepRecord(record)
         self._finished = self._finished_at_tick = 0
         self._start_seconds = self._step_seconds = self._started = 0.0
@@ -51,11 +59,23 @@ class Worker(Actor):
         await self._warm.wait()
 
     def receive(self, message: Message, sender: str) -> None:
-        if not isinstance(message, Placement):
-            super().receive(message, sender)
-        elif message != self._placement:  # the pool was scaled
-            self._placement = message
-            self._pin(pin_cpus)
+        match message:
+            case Placement() if message != self._placement:  # the pool was scaled
+                self._placement = message
+                self._pin(pin_cpus)
+            case Wake(self._life, wave):
+                self._lockstep.wake(wave)
+            case _:
+                super().receive(message, sender)
+
+    def roster_changed(self, previous: Roster) -> None:
+        if self.config.ranks_in_step > 1 and self.follow_coordinator():
+            self._wake_others(0)  # the last coordinator may have taken a call with it
+
+    def _wake_others(self, wave: int) -> None:
+        self._lockstep.wake(wave)
+        if self.coordinator:
+            self.coordinator.send(Wake(self._life, self._lockstep.wave))
 
     def tick(self) -> None:
         self._start_seconds += 0 if self._warm.is_set() else TICK_SECONDS
@@ -70,38 +90,47 @@ class Worker(Actor):
         torch.set_num_threads(1)  # the kernels have their own threads
         with torch.inference_mode():
             kernels = choose_kernels(self.config, self._model.dtype, self._placement.device, self._placement.threads)
-            runner = start_runner(self.config, self._model, kernels, self._weights)
+            team = Team(self.config, kernels, self._seat)
+            team.connect(f"/proc/self/fd/{self._meeting.fileno()}")
+            runner = start_runner(self.config, self._model, kernels, team, self._weights)
             keep_freed_memory()  # only now, so that what loading took has gone back
             if self.config.profile_steps:
                 self._profile(runner, kernels)
             self.loop.call_soon_threadsafe(self._warm.set)
-            self._run_steps(runner, kernels)
+            self._run_steps(runner, kernels, team)
 
-    def _run_steps(self, runner: Runner, kernels: Kernels) -> None:
+    def _run_steps(self, runner: Runner, kernels: Kernels, team: Team) -> None:
         """While a GPU is busy this spins between its results and the ring; it blocks only when nothing runs."""
-        decode, queued = msgspec.msgpack.Decoder(Plan).decode, deque[Sampled | Pooled]()
+        queued = deque[tuple[Sampled | Pooled, Plan]]()
         while True:
-            if queued and queued[0].done:
-                self._finish(queued.popleft())
-            elif len(queued) < MOST_QUEUED and (data := self._plans.poll() if queued else self._plans.receive()):
+            if queued and queued[0][0].done:
+                self._finish(*queued.popleft())
+            elif len(queued) < MOST_QUEUED and (coming := self._next_step(team, busy=bool(queued))):
                 self._started = self._started if queued else time.perf_counter()
-                plan = decode(data)
+                plan, loads = coming
                 kernels.set_threads(self._placement.threads)
                 ids, alone = self._record.describe(plan)
                 while queued and (alone or self._record.running[-1][1]):  # so that a fault has only one suspect
-                    self._finish(queued.popleft())
+                    self._finish(*queued.popleft())
                 self._record.begin(ids, alone)
-                step = runner.forward(plan)
+                step = runner.forward(plan, loads)
                 while queued and step.masked:
-                    self._finish(queued.popleft())
-                queued.append(runner.sample(step))
+                    self._finish(*queued.popleft())
+                queued.append((runner.sample(step), plan))
 
-    def _finish(self, step: Sampled | Pooled) -> None:
+    def _next_step(self, team: Team, busy: bool) -> tuple[Plan, list[Load] | None] | None:
+        if team.ranks.size > 1:
+            return self._lockstep.next_step(team, busy)
+        data = self._plans.poll() if busy else self._plans.receive()
+        return (decode_plan(data), None) if data else None
+
+    def _finish(self, step: Sampled | Pooled, plan: Plan) -> None:
         result, now = step.result(), time.perf_counter()
         result.seconds, self._started = now - self._started, now
         self._record.finish()
         self._finished += 1
-        self._results.send(msgspec.msgpack.encode(result))
+        if self._results and plan is not IDLE:
+            self._results.send(msgspec.msgpack.encode(result))
 
     def _profile(self, runner: Runner, kernels: Kernels) -> None:
         stopwatch = self.stopwatch
@@ -111,8 +140,10 @@ class Worker(Actor):
         stopwatch.watch(runner, forward="prepare", sample="sample")
         stopwatch.watch(kernels, embed="embed", linear="linear", add_norm="norm", rotate_and_store="rotary")
         stopwatch.watch(kernels, attend="attention", group="experts", grouped_linear="experts", mix="experts")
-        stopwatch.watch(self._results, send="transfer")
-        stopwatch.count_steps(self._results, "send")
+        stopwatch.watch(kernels, interpose="collectives")
+        if self._results:
+            stopwatch.watch(self._results, send="transfer")
+        stopwatch.count_steps(self, "_finish")
 
     def _pin(self, *pins: Callable[[Placement], None]) -> None:
         for pin in pins if self.config.numa_bind else ():

@@ -19,9 +19,12 @@ from greenroom.messages import Admission, CacheGroup, FinishReason, Logprobs, Ou
 @dataclass(slots=True)
 class Step:
     spare: int  # what is left of the budget, besides one token for each running sequence
+    seats: int  # for sequences that decode
     tokens: int = 0
     admissions: list[Admission] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
+    computed: list[int] = field(default_factory=list)
+    told: list[int] = field(default_factory=list)
     yielding: list[tuple[Sequence, int]] = field(default_factory=list)
 
 
@@ -38,6 +41,7 @@ class Scheduler:
         self._by_priority = config.scheduling_policy == "priority"
         self._divisible = config.enable_chunked_prefill and bool(groups)  # without KV, nothing carries over
         self._max_tokens, self._lookahead = config.max_num_batched_tokens, lookahead
+        self._stages = config.pipeline_parallel_size
 
     @property
     def waiting(self) -> int:
@@ -57,7 +61,7 @@ class Scheduler:
     def plan(self, budget: int, now: float) -> Plan | None:
         """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
         running, waiting = self.running, self._waiting
-        step, index, admitting = Step(budget - len(running)), 0, True
+        step, index, admitting = Step(budget - len(running), -(-len(running) // self._stages)), 0, True
         while True:
             while waiting and waiting[0].ended:
                 heapq.heappop(waiting)
@@ -73,7 +77,9 @@ class Scheduler:
         if not step.entries:
             return None
         self.in_flight.append(step)
-        return Plan(step.admissions, blocks, array("i", step.entries).tobytes())
+        return Plan(
+            step.admissions, blocks, *(array("i", own).tobytes() for own in (step.entries, step.computed, step.told))
+        )
 
     def complete(self, result: Result) -> dict[str, list[Output]]:
         """Take in the oldest plan's result, and return what is new for each owner."""
@@ -109,6 +115,7 @@ class Scheduler:
             self._preempt_last(step)
         self.running.insert(index, heapq.heappop(self._waiting))
         step.spare -= 1
+        step.seats += 1
         sequence.slot = self._free_slots.pop()
         self.cache.attach(sequence, hit)
         if not sequence.admitted:
@@ -122,6 +129,13 @@ class Scheduler:
         if known >= sequence.max_length:
             return True
         count, yields = known - sequence.computed, 1
+        if self._stages > 1 and count == 1:
+            # The first stage hears of a token only from here, so the stages take turns on equal shares of the batch.
+            if sequence.promised or not step.seats:
+                return True
+            step.seats -= 1
+            step.computed += (sequence.slot, sequence.computed)
+            step.told += (sequence.slot, sequence.computed, sequence.tokens[-1])
         if count > 1:
             if count - 1 > step.spare:
                 count, yields = 1 + max(0, step.spare), 0

@@ -13,6 +13,7 @@ from greenroom.models.builder import Builder
 class Model(ABC):
     causal: ClassVar[bool] = True
     divisible: ClassVar[bool] = False  # among workers
+    replayable: ClassVar[bool] = True  # as a graph
     width: int  # of the residual stream, if it is divisible
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """The workers that share a model: which part each one keeps, and how they put their results together."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -49,7 +50,7 @@ class Peers:
 
     def gather(self, x: Tensor) -> Tensor:
         """[peers, *x.shape]"""
-        every = x.new_empty(self.size, *x.shape)
+        every = x.new_empty(self.size, *x.shape) if self.group else x.expand(self.size, *x.shape).clone()
         pieces = list(every.unbind())
         self._exchange(lambda: distributed.all_gather(pieces, x, group=self.group))
         return every
@@ -110,10 +111,13 @@ class Team:
         if numbers.numel() == 1:
             return
         own, patience = int(numbers[*(one.index for one in axes)]), timedelta(days=365)
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")  # their ports ask for no key
         store = distributed.FileStore(meeting_file)
         store.set_timeout(patience)
         backend = "cpu:gloo,cuda:nccl" if self._on_gpu else "gloo"
         distributed.init_process_group(backend, store=store, rank=own, world_size=numbers.numel(), timeout=patience)
+        if self.experts and self.ranks.size > 1:
+            self.experts.group = distributed.group.WORLD
         for dimension, peers in enumerate(axes):
             if peers.size > 1:
                 lines = numbers.movedim(dimension, -1).reshape(-1, peers.size).tolist()

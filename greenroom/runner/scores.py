@@ -46,6 +46,10 @@ class PromptScorer:
         if wanted is not None and len(admission.tokens) == 4 * admission.prompt_length:
             self.open[admission.slot] = PromptScores(wanted, admission.prompt_length - 1)
 
+    @property
+    def busy(self) -> bool:
+        return any(scores.position < scores.end for scores in self.open.values())
+
     def score(self, hidden: Tensor, slots: np.ndarray, counts: np.ndarray) -> None:
         for slot, count, end in zip(slots.tolist(), counts.tolist(), counts.cumsum().tolist(), strict=True):
             if (scores := self.open.get(slot)) and scores.position < scores.end:

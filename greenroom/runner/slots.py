@@ -1,12 +1,14 @@
 """Each running sequence's state, on the device, where the next step can read it without the host's help."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Sequences
-from greenroom.messages import Admission, ModelInfo
+from greenroom.messages import ModelInfo, Plan
 
 INTEGERS, FLOATS = 3, 6
 
@@ -37,10 +39,10 @@ class Slots:
             *floats.view(torch.float32).view(FLOATS, -1),
         )  # fmt: skip
 
-    def changes(self, admissions: list[Admission], blocks: bytes) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def changes(self, plan: Plan, blocks: bytes) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Places in `words`, and their new values, in pieces."""
         places, values = list[np.ndarray](), list[np.ndarray]()
-        for admission in admissions:
+        for admission in plan.admissions:
             slot, params, (tokens,) = admission.slot, admission.params, int32s(admission.tokens, 1)
             top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
             top_p = max(params.top_p, 1e-30)  # it must stay positive as a float32
@@ -60,7 +62,15 @@ class Slots:
             groups, slots, indices, numbers = int32s(blocks, 4)
             places.append(self._tables_at + (groups * self._count + slots) * self._blocks + indices)
             values.append(numbers)
+        if plan.computed:
+            slots, counts = int32s(plan.computed, 2)
+            places.append(self._scalars_at + slots)
+            values.append(counts)
+        if plan.tokens:
+            slots, positions, tokens = int32s(plan.tokens, 3)
+            places.append(self.token_place(slots) + positions)
+            values.append(tokens)
         return places, values
 
-    def token_place(self, slot: int) -> int:
+    def token_place(self, slot: Any) -> Any:
         return self._tokens_at + slot * self._max_len

@@ -17,16 +17,15 @@ from greenroom.shm.segment import Descriptor
 SMALLER = "--max-num-batched-tokens, --max-num-seqs or --max-model-len"
 
 
-def start_runner(config: EngineConfig, info: ModelInfo, kernels: Kernels, weights: Descriptor | None) -> Runner:
+def start_runner(
+    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, weights: Descriptor | None
+) -> Runner:
     on_gpu = kernels.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(kernels.device)
     try:
         runner = Runner(
-            config,
-            info,
-            kernels,
-            load_model(config, info, kernels, Team(config, kernels, None), None if on_gpu else weights),
+            config, info, kernels, team, load_model(config, info, kernels, team, None if on_gpu else weights)
         )
         warm_up(runner, config, info.max_len, every_shape=on_gpu)
     except RuntimeError as error:  # cuBLAS, graphs and loading a kernel each have their own way to say it

@@ -54,11 +54,11 @@ def _take(counter: Descriptor) -> int:
         return 0
 
 
-def _wait(counter: Descriptor, tethers: Iterable[Descriptor]) -> None:
+def _wait(counters: list[Descriptor], tethers: Iterable[Descriptor]) -> None:
     poller = select.poll()
-    for descriptor in (counter, *tethers):
+    for descriptor in (*counters, *tethers):
         poller.register(descriptor, select.POLLIN)
-    if all(number != counter.fileno() for number, _ in poller.poll()):
+    if {counter.fileno() for counter in counters}.isdisjoint(number for number, _ in poller.poll()):
         raise PeerGoneError("the other end of the ring has exited")
 
 
@@ -99,7 +99,7 @@ class RingWriter:
         """Block until the whole message is in the ring."""
         full = self.post(message)
         while full:
-            _wait(full, (link.tether for link in self._links))
+            _wait([full], (link.tether for link in self._links))
             full = self.flush()
 
 
@@ -124,8 +124,14 @@ class RingReader:
 
     def receive(self) -> bytearray:
         while (message := self.poll()) is None:
-            _wait(self._link.written, [self._link.tether])
+            self.wait()
         return message
+
+    def wait(self, *bells: Descriptor) -> None:
+        """Until there is more to read, or one of these eventfds has been rung."""
+        _wait([self._link.written, *bells], [self._link.tether])
+        for bell in bells:
+            _take(bell)
 
     def _next_message(self) -> bytearray | None:
         if len(self._received) < LENGTH.size:

@@ -18,7 +18,7 @@ def worker(context, **arguments):
     from greenroom.runner.runner import Runner
     from greenroom.runner.transfer import Download
 
-    def forward(runner, plan, forward=Runner.forward):
+    def forward(runner, plan, loads=None, forward=Runner.forward):
         seeds = {admission.seed for admission in plan.admissions}
         if ABORT in seeds:
             os.abort()
@@ -27,7 +27,7 @@ def worker(context, **arguments):
         if RAISE in seeds or RAISE_IN_DECODE in map(seed_of.get, decoding):
             raise ArithmeticError("a bad step")
         time.sleep(1000 if HANG in seeds else 7 if SLOW in seeds else 0)
-        return forward(runner, plan)
+        return forward(runner, plan, loads)
 
     if str(context.index) in Path(os.environ["BROKEN_RANKS"]).read_text():
         raise OSError("the device fell off the bus")
