@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -16,10 +17,15 @@ from greenroom.models.hub import read_json
 from greenroom.models.parts import Shape, Stored
 
 STORED_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+class Extent(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)
 
 
 class Entry(NamedTuple):
@@ -39,8 +45,8 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def plain_name(name: str) -> str:
-    """A model that is saved without its head has no prefix, and early BERT files name their norms differently."""
-    name = re.sub(r"^(model|bert|roberta|transformer)\.", "", name)
+    """Prefixes depend on what a model was saved as a part of, and early BERT files name their norms differently."""
+    name = re.sub(r"^((model|language_model|bert|roberta|transformer)\.)+", "", name)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
@@ -59,7 +65,7 @@ class Checkpoint:
                             name, path, tuple(header.get_shape()), header.get_dtype()
                         )
             except (SafetensorError, OSError) as error:
-                raise ConfigError(f"{path} is damaged or cut short: {error}") from None
+                raise ConfigError(f"{path} is damaged or cut short: {_cut_weight(path) or error}") from None
 
     def __contains__(self, name: str) -> bool:
         return plain_name(name) in self._entries
@@ -104,6 +110,17 @@ class RandomWeights:
         middle = 1.0 if name.lower().endswith("norm.weight") else 0.0
         whole = torch.empty(shape, device=self._device).uniform_(middle - 0.03, middle + 0.03, generator=generator)
         return _select(whole, index)
+
+
+def _cut_weight(path: Path) -> str | None:
+    """safetensors refuses a short file without saying where it ends."""
+    with suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
+        header_bytes, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        header = msgspec.json.decode(file.read(min(header_bytes, MOST_HEADER_BYTES)), type=dict[str, Extent])
+        for name, extent in sorted(header.items(), key=lambda item: item[1].data_offsets):
+            if 8 + header_bytes + extent.data_offsets[1] > size:
+                return f"it ends before the weight {name} does"
+    return None
 
 
 def _select(whole: Any, index: tuple[int | Sequence[int], ...]) -> Tensor:

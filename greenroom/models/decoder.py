@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Batch
 from greenroom.models.builder import Builder
 from greenroom.models.layers import Norm, Vocabulary
@@ -26,6 +27,9 @@ class Decoder(Model):
 
     divisible = True
     embedding_name, norm_name = "model.embed_tokens", "model.norm"
+    # Settings that are honoured even if no layer reads them: transformers derives others from them, or they are for
+    # a kind of layer that a checkpoint may not have.
+    implied: tuple[str, ...] = ()
 
     def __init__(self, build: Builder, config: PreTrainedConfig) -> None:
         def vocabulary(name: str) -> Vocabulary:
@@ -33,6 +37,8 @@ class Decoder(Model):
 
         self.build, self.kernels, self.config, self.stages = build, build.kernels, config, build.team.stages
         self.width, tied = config.hidden_size, config.tie_word_embeddings
+        for setting in self.implied:
+            getattr(config, setting)  # one that is never read counts as not implemented
         if self.stages.first or (self.stages.last and tied and not build.pooling):
             self._embedding = vocabulary(self.embedding_name)
         self._blocks = [self.block(layer) for layer in self.stages.share(config.num_hidden_layers, "layers")]
@@ -45,6 +51,16 @@ class Decoder(Model):
             self._classifier = build.matrix(linear("score", len(build.pooling.labels), config.hidden_size))
             self._classifier.float32 = True
         build.ignore("lm_head.")
+
+    def window_of(self, layer: int, kind: str, size: int | None) -> int:
+        """`size`, unless `layer_types` gives the layer full attention, or no sequence can be that long."""
+        kinds = getattr(self.config, "layer_types", None)
+        own = kinds[layer] if kinds else kind
+        if own not in (kind, "full_attention"):
+            raise ConfigError(f"{own} in config.json's layer_types is not supported")
+        if size is not None and size < 0:
+            raise ConfigError(f"The window for {kind} in config.json cannot be {size}")
+        return size if own == kind and size and size < self.most_positions(self.config) else 0
 
     @abstractmethod
     def norm(self, name: str) -> Norm: ...

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Activation
@@ -20,6 +21,12 @@ def top_softmax(per_token: int, renormalized: bool = True) -> Route:
         return scores.softmax(-1) if renormalized else scores, choices
 
     return route
+
+
+def experts_per_token(config: PreTrainedConfig, candidates: int) -> int:
+    if not 0 < (config.num_experts_per_tok or 0) <= candidates:
+        raise ConfigError(f"num_experts_per_tok in config.json must be from 1 to {candidates}, the experts on offer")
+    return config.num_experts_per_tok
 
 
 class Experts:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Activation, Batch, Heads
@@ -20,10 +21,17 @@ ACTIVATIONS: dict[str, Activation] = {
 GRANULE = 128  # shares of a matrix's rows or columns start at multiples of this, which suits every kernel's tiles
 
 
-def activation_named(name: str) -> Activation:
+def activation_named(name: str, setting: str = "hidden_act") -> Activation:
     if name not in ACTIVATIONS:
-        raise ConfigError(f"The activation {name} in config.json is not supported")
+        raise ConfigError(f"{setting} {name} in config.json is not supported")
     return ACTIVATIONS[name]
+
+
+def require(config: PreTrainedConfig, **settings: object) -> None:
+    """Only these values are implemented."""
+    for name, value in settings.items():
+        if (given := getattr(config, name, None)) not in (None, value):
+            raise ConfigError(f"{name} {given} in config.json is not supported")
 
 
 def elements_of(heads: range, head_size: int) -> range:

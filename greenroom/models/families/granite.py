@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from greenroom.kernels.interface import Heads
-from greenroom.models.experts import Experts, top_softmax
+from greenroom.models.builder import Builder
+from greenroom.models.experts import Experts, experts_per_token, top_softmax
 from greenroom.models.families.llama import Llama
 from greenroom.models.layers import Norm
 from greenroom.models.parts import linear, stacked
@@ -14,6 +16,11 @@ from greenroom.models.parts import linear, stacked
 class Granite(Llama):
     """The residual stream is kept divided by the residual multiplier, which only the norms' epsilon can tell."""
 
+    def __init__(self, build: Builder, config: PreTrainedConfig) -> None:
+        super().__init__(build, config)
+        self._embedding_scale = config.embedding_multiplier / config.residual_multiplier
+        self._logits_scaling = config.logits_scaling
+
     def heads(self, layer: int) -> Heads:
         return replace(super().heads(layer), scale=self.config.attention_multiplier)
 
@@ -21,10 +28,10 @@ class Granite(Llama):
         return Norm(self.build, name, self.width, self.config.rms_norm_eps / self.config.residual_multiplier**2)
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        return super().embed(ids, positions).mul_(self.config.embedding_multiplier / self.config.residual_multiplier)
+        return super().embed(ids, positions).mul_(self._embedding_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return super().logits(hidden).div_(self.config.logits_scaling)
+        return super().logits(hidden).div_(self._logits_scaling)
 
 
 class GraniteMoe(Granite):
@@ -33,5 +40,5 @@ class GraniteMoe(Granite):
         ups = stacked(linear(f"{name}.input_linear", 2 * units, self.width), count)
         downs = stacked(linear(f"{name}.output_linear", self.width, units), count)
         experts = [[*up.split(units, units), down] for up, down in zip(ups, downs, strict=True)]
-        router, route = linear(f"{name}.router.layer", count, self.width), top_softmax(self.config.num_experts_per_tok)
-        return Experts(self.build, self.activation, router, route, experts)
+        route = top_softmax(experts_per_token(self.config, count))
+        return Experts(self.build, self.activation, linear(f"{name}.router.layer", count, self.width), route, experts)

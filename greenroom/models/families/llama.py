@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from greenroom.kernels.interface import Activation, Heads
+from greenroom.kernels.interface import Activation, Batch, Heads
 from greenroom.models.decoder import Block, Decoder
 from greenroom.models.layers import Attention, Mlp, Norm, activation_named
 from greenroom.models.parts import Part, linear
@@ -48,7 +48,7 @@ class Llama(Decoder):
     def norm(self, name: str) -> Norm:
         return Norm(self.build, name, self.width, self.config.rms_norm_eps)
 
-    def attention(self, name: str, layer: int) -> Attention:
+    def attention(self, name: str, layer: int) -> Callable[[Tensor, list[Batch]], Tensor]:
         return Attention(self.build, self.heads(layer), *self.projections(name))
 
     def mlp(self, block: str, layer: int) -> Callable[[Tensor], Tensor]:
@@ -66,5 +66,4 @@ class Llama(Decoder):
 
 class Mistral(Llama):
     def window(self, layer: int) -> int:
-        kinds = getattr(self.config, "layer_types", None)
-        return 0 if kinds and kinds[layer] == "full_attention" else self.config.sliding_window or 0
+        return self.window_of(layer, "sliding_attention", self.config.sliding_window)
