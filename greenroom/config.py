@@ -70,6 +70,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         about("The type of the weights; auto is the checkpoint's"),
     ] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
+    quantization: Annotated[
+        Text | None, about("fp8, int8 or int4 quantizes a 16-bit checkpoint; a quantized one needs no flag", "-q")
+    ] = None
     runner: Annotated[
         Literal["auto", "generate", "pooling"], about("pooling serves embeddings or labels; auto follows the model")
     ] = "auto"

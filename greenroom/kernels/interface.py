@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from greenroom.kernels.quantized import Coding, Quantized
+
 # clamped_silu is gpt-oss's, and always gated; see `reference.activate`.
 Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_silu"]
 
@@ -28,6 +30,7 @@ class Matrix:
     activation: Activation | None = None
     gated: bool = False  # the result is half as wide: activation(first half) * second half
     float32: bool = False  # the result must be float32, as logits are
+    coding: Coding | None = None  # if it came from `Kernels.pack_quantized`
 
     @property
     def width(self) -> int:
@@ -131,6 +134,10 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         """Lay out an [outputs, inputs] or [experts, outputs, inputs] weight on the device, keeping its precision."""
+
+    def pack_quantized(self, weight: Quantized, gated: bool = False) -> Tensor:
+        """Like `pack`, and as one tensor too, but it stays small. Experts' results are stacked."""
+        return self.pack(weight.values(), gated)
 
     @abstractmethod
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:

@@ -31,13 +31,16 @@ class Builder:
         self.ignored: tuple[str, ...] = ()
         self.windows: list[int] = []  # by cache group
         self.weight_bytes, self.has_experts = 0, False
+        self.layers: list[tuple[Matrix, Sequence[Part]]] = []  # the matrices that are not experts'
         self._weights: list[Weight] = []
         self._caches: list[Heads] = []
         self._passing: list[Heads] = []  # their sequences are whole in one step, so the layers share a cache
 
     def matrix(self, *parts: Part, activation: Activation | None = None, gated: bool = False) -> Matrix:
         """The parts' rows, one under the other."""
-        return self._matrix([parts], activation, gated, lambda tensors: tensors[0])
+        matrix = self._matrix([parts], activation, gated, lambda tensors: tensors[0])
+        self.layers.append((matrix, parts))
+        return matrix
 
     def matrices(
         self, experts: Sequence[Sequence[Part]], activation: Activation | None = None, gated: bool = False
