@@ -51,7 +51,7 @@ VARIANTS = FAMILIES | {
     },
     "gpt2, other scales": FAMILIES["gpt2"] | {
         "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True, "n_inner": 72,
-        "tie_word_embeddings": False,
+        "tie_word_embeddings": False, "reorder_and_upcast_attn": True,
     },
     "llama4_text, as Maverick": FAMILIES["llama4_text"] | {
         "interleave_moe_layer_step": 2, "use_qk_norm": False, "num_experts_per_tok": 2, "attention_bias": True,
@@ -162,7 +162,6 @@ def test_a_multimodal_checkpoint_serves_its_text(models, tmp_path, kind, vision)
     config = AutoConfig.for_model(kind, text_config=deepcopy(text), vision_config=vision)
     oracle = AutoModelForImageTextToText.from_config(config).eval()
     oracle.save_pretrained(tmp_path)
-    families.text_part(AutoConfig.from_pretrained(tmp_path)).save_pretrained(tmp_path)
     models.check(tmp_path, prompts_of(30), 6, oracle)
 
 

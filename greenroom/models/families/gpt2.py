@@ -13,6 +13,7 @@ from greenroom.models.parts import Part, linear
 
 class Gpt2(Decoder):
     embedding_name, norm_name = "transformer.wte", "transformer.ln_f"
+    implied = ("reorder_and_upcast_attn",)  # scores are always float32
 
     def __init__(self, build: Builder, config: PreTrainedConfig) -> None:
         require(config, add_cross_attention=False)

@@ -35,7 +35,10 @@ class InputWeightedExperts(Experts):
 
 
 class Llama4(Llama):
-    implied = "intermediate_size_mlp", "use_qk_norm", "attn_temperature_tuning", "floor_scale", "attn_scale"
+    implied = (
+        "no_rope_layer_interval", "interleave_moe_layer_step", "intermediate_size_mlp", "use_qk_norm",
+        "attn_temperature_tuning", "floor_scale", "attn_scale",
+    )  # fmt: skip
 
     def __init__(self, build: Builder, config: PreTrainedConfig) -> None:
         super().__init__(build, config)

@@ -12,12 +12,16 @@ from greenroom.models.parts import Part, linear
 
 
 class Qwen2(Mistral):
+    implied = "use_sliding_window", "max_window_layers"
+
     def projections(self, name: str) -> list[Part]:
         *inward, out = super().projections(name)
         return [*(replace(part, biased=True) for part in inward), replace(out, biased=False)]
 
 
 class Qwen3(Mistral):
+    implied: tuple[str, ...] = Qwen2.implied
+
     def attention(self, name: str, layer: int) -> Attention:
         attention = Attention(self.build, self.heads(layer), *self.projections(name))
         attention.add_norms(f"{name}.q_norm", f"{name}.k_norm", self.config.rms_norm_eps)
@@ -25,7 +29,7 @@ class Qwen3(Mistral):
 
 
 class Qwen3Moe(Qwen3):
-    implied = ("intermediate_size",)
+    implied = "use_sliding_window", "intermediate_size"
 
     def mlp(self, block: str, layer: int) -> Callable[[Tensor], Tensor]:
         config, name, count = self.config, f"{block}.mlp", self.config.num_experts
