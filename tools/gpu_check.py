@@ -24,7 +24,7 @@ import torch
 import uvloop
 from rich.console import Console
 from rich.table import Table
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from greenroom.bench.load import run_load
 from greenroom.bench.results import Run
@@ -33,9 +33,20 @@ from tools.in_process import generate, ours_and_theirs
 from tools.live_server import LiveServer, joined, wait_for
 from tools.random_models import random_model, write_model
 
-PARTS = "kernels", "logits", "graphs", "ceilings", "speed_1b", "speed_8b", "invariant", "failover", "transformers"
+PARTS = (
+    "kernels", "logits", "graphs", "families", "ceilings", "speed_1b", "speed_8b", "invariant", "failover",
+    "transformers",
+)  # fmt: skip
 NO_TESTS = 5  # pytest's exit status
 TARGETS = {"1B, one stream": 750, "8B, one stream": 175, "8B, prefill": 38000, "8B, decode in a crowd": 12000}
+# Two layers of each. The rest is transformers' default, which has the published model's width and attention.
+CUT_DOWN = {"num_hidden_layers": 2, "vocab_size": 512, "intermediate_size": 512}
+FAMILIES = {
+    "deepseek_v3": {"first_k_dense_replace": 1, "n_routed_experts": 32, "moe_intermediate_size": 256},
+    "gpt_oss": {"num_local_experts": 16},
+}
+TOY_LATENTS = {"q_lora_rank": 32, "kv_lora_rank": 32, "moe_intermediate_size": 32}
+TOY = TOY_LATENTS | {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
 
 
 def require(condition: object, problem: str) -> None:
@@ -58,7 +69,8 @@ class Check:
             command = [sys.executable, "-m", "pytest", "-q", "--confcutdir", file.parent, file, "-k", "triton"]
             return subprocess.run(command, cwd=file.parents[2]).returncode in (0, NO_TESTS)
 
-        files = Path(__file__).parents[1].glob("tests/kernels/test_*.py")
+        tests = Path(__file__).parents[1] / "tests"
+        files = [tests / "models/test_families.py", *tests.glob("kernels/test_*.py")]
         with ThreadPoolExecutor() as pool:  # most of the time goes into compiling
             require(
                 all(pool.map(passes, [file for file in files if "compile" not in file.name])), "Kernel tests failed"
@@ -82,6 +94,25 @@ class Check:
         )
         alone = self._generate(prompts, batch_invariant=True, max_num_seqs=1, max_num_batched_tokens=19)
         require(replayed == alone, "The bits depend on the batch")
+
+    def families(self) -> None:
+        """Latent attention, sinks and grouped experts, at their real sizes and under graphs."""
+        prompts, load = self._prompts(), AutoModelForCausalLM.from_pretrained
+        for family, settings in FAMILIES.items():
+            folder = self._folder / family
+            config = AutoConfig.for_model(family, **CUT_DOWN | settings | (TOY if self._rehearse else {}))
+            torch.manual_seed(0)
+            with torch.device(self._device):
+                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            tokenizer = str(self._model("toy"))
+            results = self._generate(prompts, folder, tokenizer=tokenizer, max_num_seqs=2, max_model_len=2048)
+            oracles = [load(folder, dtype=dtype).to(self._device) for dtype in (torch.float32, torch.bfloat16)]
+            ours, exact, rounded = ours_and_theirs(oracles, prompts, results)
+            shutil.rmtree(folder)
+            # Rounding changes a few tokens' experts, and those would make up most of a mean.
+            error, their_error = (ours - exact).abs().median(), (rounded - exact).abs().median()
+            self.notes.append(f"Median logprob error, {family}: {error:.5f}; transformers in bf16: {their_error:.5f}")
+            require(error <= their_error, f"Our {family} is further from float32 than transformers' bfloat16")
 
     def ceilings(self) -> None:
         side = 256 if self._rehearse else 8192
@@ -201,9 +232,9 @@ class Check:
         rng = random.Random(0)
         return [[rng.randrange(3, 500) for _ in range(length)] for length in (1, 17, 40, 300, self._context)]
 
-    def _generate(self, prompts: list[list[int]], **settings: Any) -> Any:
+    def _generate(self, prompts: list[list[int]], folder: Path | None = None, **settings: Any) -> Any:
         sizes = {"kv_cache_memory_bytes": "256M", "max_num_batched_tokens": 256}
-        return generate(self._model("1B"), prompts, 24, 10, kernels=self._kernels, **sizes | settings)
+        return generate(folder or self._model("1B"), prompts, 24, 10, kernels=self._kernels, **sizes | settings)
 
     def _server(self, shape: str, *flags: str) -> LiveServer:
         folder = self._model(shape)

@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ from tests.kernels.offline_gpu import (
     LLAMA_1B,
     LLAMA_8B,
     empty,
+    indices,
     kernels_for,
     launches_on,
+    matrix,
     run_attention,
     run_experts,
     run_llama,
@@ -39,7 +42,23 @@ def run_every_kind_of_layer(kernels):
     options = {"softcap": 50.0, "sinks": empty(16), "norms": empty(2, 256), "rotations": empty(9, 256)}
     run_attention(kernels, Heads(16, 8, 256, 0.1, 1024, **options), 2048, 3)
     run_attention(kernels, Heads(128, 1, 576, 0.1, latent=True, rotations=empty(9, 64)), 2048, 3)
+    if os.environ.get("ALL_KERNEL_CASES"):
+        run_other_families(kernels)
     run_attention(kernels, Heads(32, 8, 128, 0.1), 3, 3, torch.float8_e4m3fn)
+
+
+def run_other_families(kernels):
+    """gpt-oss, Phi-3, Llama 4, an eighth of DeepSeek's heads, and DeepSeek's products for each head."""
+    for heads in (
+        Heads(64, 8, 64, 0.1, 128, sinks=empty(64), rotations=empty(9, 64)),
+        Heads(32, 32, 96, 0.1, 2047, rotations=empty(9, 96)),
+        Heads(40, 8, 128, 0.1, 8192, chunked=True, norms=empty(2, 128), rotations=empty(9, 128)),
+        Heads(16, 1, 576, 0.1, latent=True, rotations=empty(9, 64)),
+    ):
+        run_attention(kernels, heads, 2048, 3)
+    for tokens, shape in product((1, 8192), ((512, 128), (128, 512))):
+        x, groups = empty(tokens * 128, shape[1], dtype=kernels.dtype), kernels.group(indices(tokens, 128), 128)
+        kernels.grouped_linear(x, matrix(kernels, 128, *shape), groups)
 
 
 def one_for_each_tile(launches):
