@@ -4,8 +4,11 @@ It is a process of its own so that the supervisor never imports torch or touches
 """
 
 import asyncio
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from greenroom.actors.base import Actor
 from greenroom.actors.gpus import find_gpus
@@ -16,12 +19,15 @@ from greenroom.frontend.chats import Chat, ChatMessage
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.kernels.choice import choose_kernels
+from greenroom.logs import log
 from greenroom.messages import ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
+from greenroom.models.families import FAMILIES
 from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
 from greenroom.models.loading import architecture_of, declare_model, read_config
 from greenroom.models.pooling import read_pooling, usual_length
+from greenroom.models.settings import every_setting_read
 from greenroom.models.team import Team
 from greenroom.sampling import SamplingParams
 
@@ -39,6 +45,7 @@ SAMPLING_KEYS = (
 
 class Inspector(Actor):
     async def start(self) -> None:
+        torch.set_num_threads(1)  # dry runs are many small operations, which a busy host stalls if they are shared
         self.supervisor.send(await asyncio.to_thread(inspect_model, self.config))
 
 
@@ -61,7 +68,9 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
     kernels = choose_kernels(config, dtype, "meta" if gpus else "cpu")
     build = Builder(config, kernels, Team(config, kernels, None), dtype, 1, pooling)
-    declare_model(build, settings, checkpoint)
+    built_in = settings.model_type in FAMILIES
+    with every_setting_read(settings) if built_in else nullcontext():
+        declare_model(build, settings, checkpoint)
     if config.workers_per_rank > 1 and not architecture.divisible:
         raise ConfigError(f"A {settings.model_type} model cannot be split among workers; use --data-parallel-size")
     if config.enable_expert_parallel and not build.has_experts:
@@ -93,6 +102,8 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         raise ConfigError(
             f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {info.max_len}"
         )
+    if not built_in:
+        log.info("%s is not built in, so transformers' code runs it, on Greenroom's paged cache", settings.model_type)
     return info
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import transformers
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
@@ -12,7 +13,7 @@ from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, RandomWeights
-from greenroom.models.families import FAMILIES
+from greenroom.models.families import FAMILIES, text_part
 from greenroom.models.model import Model
 from greenroom.models.team import Team
 from greenroom.shm.segment import Descriptor
@@ -29,20 +30,28 @@ def read_config(folder: Path) -> PreTrainedConfig:
         raise ConfigError(f"{folder} has no config.json")
     try:
         settings, _ = PreTrainedConfig.get_config_dict(folder)
-        if (kind := settings.get("model_type")) not in FAMILIES:
-            raise ValueError(f"the model type {kind} is not supported; these are: {', '.join(FAMILIES)}")
+        kind, architectures = settings.get("model_type"), settings.get("architectures") or ()
+        if "auto_map" in settings and not (kind in CONFIG_MAPPING and set(architectures) <= set(dir(transformers))):
+            raise ValueError(f"this {kind} model needs the remote code in auto_map, which Greenroom does not run")
+        if kind not in CONFIG_MAPPING:
+            raise ValueError(f"the model type {kind} is not known to transformers {transformers.__version__}")
         if quantization := settings.get("quantization_config"):
             raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
         for name in SIZES:
             if isinstance(settings.get(name), int) and settings[name] < 1:
                 raise ValueError(f"{name} must be positive, not {settings[name]}")
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return text_part(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # transformers has no one type for a bad file
         raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error
 
 
 def architecture_of(config: PreTrainedConfig) -> type[Model]:
-    return FAMILIES[config.model_type]
+    if config.model_type in FAMILIES:
+        return FAMILIES[config.model_type]
+    from greenroom.models.fallback.model import Fallback  # transformers' models take seconds to import
+
+    Fallback.check(config)
+    return Fallback
 
 
 def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Model:

@@ -49,10 +49,7 @@ def cut(name):
         (edit_json("config.json", quantization_config={"quant_method": "hqq"}), "hqq"),
         (edit_json("config.json", hidden_act="relu"), "hidden_act relu"),
         (edit_json("config.json", num_key_value_heads=0), "num_key_value_heads"),
-        (
-            edit_json("config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-            "dynamic",
-        ),
+        (edit_json("config.json", rope_parameters={"rope_type": "proportional", "rope_theta": 1e4}), "proportional"),
         (edit_json("config.json", intermediate_size=96), "gate_proj.weight has shape"),
         (edit_json("generation_config.json", temperature=-1), "temperature"),
         (edit_weights(lambda all: {name: all[name] for name in all if name != NORM}), f"{NORM} is missing"),
