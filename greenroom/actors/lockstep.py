@@ -46,7 +46,7 @@ class Lockstep:
         plan = IDLE if data is None else decode_plan(data)
         counts = int32s(plan.entries, 3)[1]
         everyones = team.experts.gather(torch.from_numpy(np.array([counts.sum(), len(counts)])))
-        loads = [Load(*load) for load in everyones.view(team.ranks.size, -1, 2).amax(1).tolist()]
+        loads = [Load(*load) for load in torch.stack(everyones).view(team.ranks.size, -1, 2).amax(1).tolist()]
         self._asleep = not any(load.tokens for load in loads)
         if self._asleep:
             self._sleeps += 1

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -40,20 +41,28 @@ class Peers:
 
     def sum(self, x: Tensor) -> Tensor:
         """`x` may be overwritten."""
-        if self.size > 2 and self._in_order:  # a ring's order of terms depends on a row's place in the batch
-            x, *rest = self.gather(x).unbind()
-            for term in rest:
-                x.add_(term)
-        elif self.size > 1:
-            self._exchange(lambda: distributed.all_reduce(x, group=self.group))
+        if self.size == 1:
+            return x
+        if x.is_cpu or (self._in_order and self.size > 2):  # a ring's order of terms depends on a row's place
+            return reduce(torch.Tensor.add_, self.gather(x))
+        self._exchange(lambda: distributed.all_reduce(x, group=self.group))
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
-        """[peers, *x.shape]"""
-        every = x.new_empty(self.size, *x.shape) if self.group else x.expand(self.size, *x.shape).clone()
-        pieces = list(every.unbind())
-        self._exchange(lambda: distributed.all_gather(pieces, x, group=self.group))
-        return every
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Each peer's `x`, which may be this very one."""
+
+        def swap() -> None:
+            others = [index for index in range(self.size) if index != self.index]
+            transfers = [self.group.recv([pieces[index]], index, 0) for index in others]
+            for transfer in transfers + [self.group.send([x], index, 0) for index in others]:
+                transfer.wait()
+
+        if not self.group:
+            return [x.clone() for _ in range(self.size)]
+        pieces = [x if index == self.index and x.is_cpu else torch.empty_like(x) for index in range(self.size)]
+        # gloo's own collectives go through a further thread, and take three times as long.
+        self._exchange(swap if x.is_cpu else lambda: distributed.all_gather(pieces, x, group=self.group))
+        return pieces
 
     def join(self, x: Tensor, sizes: list[int], dimension: int) -> Tensor:
         """The peers' matrices end to end."""
@@ -91,7 +100,7 @@ class Team:
 
     def __init__(self, config: EngineConfig, kernels: Kernels, seat: Seat | None) -> None:
         def axis(index: int, size: int, flag: str) -> Peers:
-            return Peers(kernels, index, size if seat else 1, flag, config.batch_invariant or not self._on_gpu)
+            return Peers(kernels, index, size if seat else 1, flag, config.batch_invariant)
 
         self._config, self._on_gpu, own = config, kernels.device.type == "cuda", seat or Seat(0, 0, 0)
         self.ranks = axis(own.rank, config.ranks_in_step, "--data-parallel-size")
@@ -115,6 +124,8 @@ class Team:
         store = distributed.FileStore(meeting_file)
         store.set_timeout(patience)
         backend = "cpu:gloo,cuda:nccl" if self._on_gpu else "gloo"
+        # gloo's threads inherit this. If they preempt the thread that holds their lock, they spin for milliseconds.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         distributed.init_process_group(backend, store=store, rank=own, world_size=numbers.numel(), timeout=patience)
         if self.experts and self.ranks.size > 1:
             self.experts.group = distributed.group.WORLD

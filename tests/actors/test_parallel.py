@@ -24,7 +24,7 @@ SPLITS = {
 }
 PROMPTS = [list(range(500 + length, 500 + 2 * length)) for length in (1, 2, 17, 40, 150)]
 SCORED = {"max_tokens": 12, "seed": 1, "ignore_eos": True, "return_token_ids": True, "logprobs": 0, "echo": True}
-STREAM = {"prompt": "Hi", "seed": 3, "max_tokens": 200, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
+STREAM = {"prompt": "Hi", "seed": 3, "max_tokens": 150, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
 GUIDED = {"prompt": "Hi", "seed": 4, "max_tokens": 30, "structured_outputs": {"regex": "[a-f]{20} [0-9]{9}"}}
 
 

@@ -246,3 +246,20 @@ def test_without_kv_a_request_is_never_split():
         rank.add(list(range(60)), 1)
     rank.finish()
     assert [[count for _, count in step] for step in rank.worker.steps] == [[60]] * 3
+
+
+def test_a_pipelines_stages_take_turns_on_halves_of_the_batch():
+    scheduler = Scheduler(EngineConfig(model="m", pipeline_parallel_size=2), [CacheGroup(0, 100)])
+    for key in range(8):
+        attempts = [Attempt(key, 1, 0, [], False)]
+        scheduler.add("", Submit(array("i", [key] * 5).tobytes(), b"", [], SamplingParams(), 20, [], 0, key, attempts))
+    scheduler.plan(100, 1.0)
+    scheduler.complete(Result([[9]] * 8, {}))
+    plans = [scheduler.plan(100, 1.0)]
+    for token in range(10, 30):
+        plans.append(scheduler.plan(100, 1.0))
+        assert scheduler.plan(100, 1.0) is None
+        older, newer = (set(array("i", plan.entries)[::3]) for plan in plans[-2:])
+        assert len(older) == len(newer) == 4 and not older & newer
+        assert array("i", plans[-1].tokens)[2::3].tolist() == [max(9, token - 1)] * 4
+        scheduler.complete(Result([[token]] * 4, {}))
