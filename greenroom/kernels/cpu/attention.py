@@ -23,8 +23,8 @@ from greenroom.kernels.cpu.instructions import (
     is_given,
     pairing,
 )
-from greenroom.kernels.cpu.target import LANES, TILE_ROWS
-from greenroom.kernels.cpu.tile import CHUNK, PANEL, Walk, multiply_tile, one_run, share, stage_row
+from greenroom.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from greenroom.kernels.cpu.tile import CHUNK, Walk, multiply_tile, one_run, share, stage_row
 from greenroom.kernels.cpu.vector import (
     LOG2_E,
     LOWEST,

@@ -1,6 +1,7 @@
 """Turns Python functions into machine code when they are first needed, and keeps that code on disk."""
 
 import hashlib
+import re
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -15,7 +16,7 @@ from numba import cfunc, config, njit, types
 from numba.extending import intrinsic
 
 from greenroom.kernels.cpu.instructions import Floats, Longs, PointerType
-from greenroom.kernels.cpu.target import FEATURES, HAS_FLOAT16
+from greenroom.kernels.cpu.target import FEATURES, HAS_FLOAT16, Precision
 
 # Compiled code allocates nothing and raises nothing.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -29,7 +30,7 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     return njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-def _type_of(annotation: Any, dtype: torch.dtype) -> types.Type:
+def _type_of(annotation: Any, dtype: Precision) -> types.Type:
     return _PLAIN_TYPES[annotation] if annotation in _PLAIN_TYPES else PointerType(annotation.__metadata__[0](dtype))
 
 
@@ -69,7 +70,7 @@ class Kernel:
         self.address = cache(lambda dtype: self._compiled(dtype).address)
         self._compiled = cache(self._compile)
 
-    def _compile(self, dtype: torch.dtype) -> Any:
+    def _compile(self, dtype: Precision) -> Any:
         if dtype == torch.float16 and not HAS_FLOAT16:
             raise ValueError("This processor cannot convert float16: use bfloat16 or float32.")
         record = types.Tuple([_type_of(annotation, dtype) for annotation in self._annotations])
@@ -78,5 +79,5 @@ class Kernel:
             return builder.load(builder.bitcast(values[0], context.get_value_type(record).as_pointer()))
 
         unpack = intrinsic(lambda _, arguments: (record(arguments), emit))
-        variant = f"{self._body.__name__}_{str(dtype).removeprefix('torch.')}"
+        variant = re.sub(r"\W+", "_", f"{self._body.__module__.rpartition('.')[2]} {self._body.__name__} {dtype}")
         return compile_function(_entry, variant, _body=inlined(self._body), _unpack=unpack)

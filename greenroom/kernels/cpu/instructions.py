@@ -1,7 +1,7 @@
 """The pointer and vector types that kernels compute with, and the means to define operations on them in LLVM IR."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import torch
@@ -12,7 +12,8 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
 from greenroom.kernels.cpu import target
-from greenroom.kernels.cpu.target import LANES
+from greenroom.kernels.cpu.target import LANES, Precision
+from greenroom.kernels.quantized import Coding
 
 # Annotations for compiled code. Those of pointers also tell `Kernel` what its arguments point to.
 Floats: TypeAlias = Annotated[Any, lambda _: torch.float32]
@@ -22,9 +23,10 @@ Stored: TypeAlias = Annotated[Any, lambda dtype: dtype]  # weights, keys and val
 Operands: TypeAlias = Annotated[Any, target.operand_dtype]  # what multiplies them
 Vector: TypeAlias = Any
 
-I1, I16, I32, I64, F32 = ir.IntType(1), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F32 = ir.FloatType()
 
-# Numba has no 16-bit floats: indexing a pointer to them gives their bits.
+# Numba has no 16-bit floats: indexing a pointer to them gives their bits. Quantized weights are bytes.
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.bfloat16: types.uint16,
@@ -37,13 +39,13 @@ _ELEMENTS = {
 class PointerType(types.CPointer):
     """An address that can be indexed and offset, as in C. Unlike an array, it costs nothing to pass or to slice."""
 
-    def __init__(self, precision: torch.dtype) -> None:
+    def __init__(self, precision: Precision) -> None:
         self.precision = precision
-        super().__init__(_ELEMENTS[precision])
+        super().__init__(types.uint8 if isinstance(precision, Coding) else _ELEMENTS[precision])
         self.name = f"{precision}*"
 
     @property
-    def key(self) -> torch.dtype:
+    def key(self) -> Precision:
         return self.precision
 
 
@@ -69,7 +71,7 @@ class Pointer(NamedTuple):
     """A pointer, as the definition of an instruction sees it."""
 
     address: ir.Value
-    precision: torch.dtype
+    precision: Any  # a `Precision`
 
     def offset(self, builder: ir.IRBuilder, elements: ir.Value) -> "Pointer":
         return Pointer(builder.gep(self.address, [elements]), self.precision)
@@ -85,6 +87,11 @@ def lanes_of(element: ir.Type) -> ir.VectorType:
 def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     first = builder.insert_element(lanes_of(scalar.type)(None), scalar, I32(0))
     return builder.shuffle_vector(first, first, lanes_of(I32)(None))
+
+
+def shuffle(builder: ir.IRBuilder, vectors: list[ir.Value], lanes: Sequence[int]) -> ir.Value:
+    """The given lanes of one vector, or of two that are joined."""
+    return builder.shuffle_vector(vectors[0], vectors[-1], ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int32
 
-from greenroom.kernels.cpu import attention, matmul, sampler
+from greenroom.kernels.cpu import attention, matmul, quantized, sampler
 from greenroom.kernels.cpu import cache as paging
 from greenroom.kernels.cpu.compiler import Kernel
 from greenroom.kernels.cpu.norm import add_norm
 from greenroom.kernels.cpu.pool import Pool, make_job
 from greenroom.kernels.cpu.replay import Arena, Recording
-from greenroom.kernels.cpu.target import LANES
-from greenroom.kernels.cpu.tile import CHUNK
+from greenroom.kernels.cpu.strip import strip_of
+from greenroom.kernels.cpu.target import LANES, PANEL, Precision
+from greenroom.kernels.cpu.tile import CHUNK, step_words
 from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
+from greenroom.kernels.quantized import Quantized
 
 _ACTIVATIONS = {
     None: matmul.PLAIN,
@@ -46,6 +48,8 @@ def _paging(heads: Heads, batch: Batch) -> tuple[int, ...]:
 class CpuKernels(Kernels):
     """Activations are float32. One thread at a time may call an instance, and indices are not checked for range."""
 
+    batch_invariant = True
+
     def __init__(self, threads: int) -> None:
         self._pool = Pool(threads, matmul.SCRATCH)
         self._arena = Arena()
@@ -74,14 +78,19 @@ class CpuKernels(Kernels):
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return matmul.pack(weight, gated)
 
+    def pack_quantized(self, weight: Quantized, gated: bool = False) -> Tensor:
+        return quantized.pack(weight, gated)
+
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         tokens, width, weights = ids.shape[0], matrix.inputs, matrix.packed
         out = self._empty(tokens, width)
-        self._run(
-            matmul.embed, weights.dtype, tokens, tokens * width > _SHARED_ELEMENTS // 4,
-            out.data_ptr(), _address(ids, int32), weights.data_ptr(), width,
-            scratch=width + LANES,
-        )  # fmt: skip
+        shared = tokens * width > _SHARED_ELEMENTS // 4
+        arguments = out.data_ptr(), _address(ids, int32), weights.data_ptr(), width
+        if coding := matrix.coding:
+            scratch = strip_of(coding).inputs * PANEL
+            self._run(quantized.embed, coding, tokens, shared, *arguments, weights.shape[1], scratch=scratch)
+        else:
+            self._run(matmul.embed, weights.dtype, tokens, shared, *arguments, scratch=width + LANES)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
@@ -106,15 +115,23 @@ class CpuKernels(Kernels):
         inputs, width, weights = x.shape[1], matrix.width, matrix.packed
         if inputs != matrix.inputs:
             raise ValueError(f"The matrix takes {matrix.inputs} inputs, not {inputs}.")
-        panels, steps = weights.shape[-4:-2]
-        out, operands = self._empty(rows, width), self._empty(rows * -(-steps // CHUNK) * CHUNK)
+        precision = matrix.coding or weights.dtype
+        if matrix.coding:
+            strip = strip_of(matrix.coding)
+            panels, steps = weights.shape[-2], -(-inputs // strip.inputs)
+            stage, staged = quantized.stage, float32
+            layout: tuple[int, ...] = strip.inputs, strip.words, 1 if matrix.coding.zeros else strip.zero
+        else:
+            (panels, steps), stage, staged, layout = weights.shape[-4:-2], matmul.stage, weights.dtype, ()
+        chunks = -(-steps // (CHUNK // step_words(precision)))
+        out, operands = self._empty(rows, width), self._empty(rows * chunks * CHUNK)
         self._run(
-            matmul.stage, weights.dtype, rows, rows * inputs > _SHARED_ELEMENTS,
-            operands.data_ptr(), _address(x), rows, inputs, order, rows // x.shape[0],
+            stage, staged, rows, rows * inputs > _SHARED_ELEMENTS,
+            operands.data_ptr(), _address(x), rows, inputs, order, rows // x.shape[0], *layout,
         )  # fmt: skip
         blocks = min(rows, (experts if order else 0) - (-rows // matmul.BLOCK_ROWS))
         self._run(
-            matmul.multiply, weights.dtype, blocks * panels, rows * inputs * width > _SHARED_PRODUCTS,
+            matmul.multiply, precision, blocks * panels, rows * inputs * width > _SHARED_PRODUCTS,
             out.data_ptr(), operands.data_ptr(), weights.data_ptr(), _address(matrix.bias), _address(addend),
             rows, width, panels, steps, _ACTIVATIONS[matrix.activation], matrix.gated, order, starts, experts,
         )  # fmt: skip
@@ -218,7 +235,7 @@ class CpuKernels(Kernels):
         return self._arena.empty(shape, dtype) if self._recording else torch.empty(shape, dtype=dtype)
 
     def _run(
-        self, kernel: Kernel, dtype: torch.dtype, tasks: int, shared: bool, *arguments: Any, scratch: int = 0
+        self, kernel: Kernel, dtype: Precision, tasks: int, shared: bool, *arguments: Any, scratch: int = 0
     ) -> None:
         self._pool.reserve(scratch)
         job = make_job(kernel, dtype, tasks, shared, *arguments)

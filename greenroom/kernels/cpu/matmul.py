@@ -9,8 +9,18 @@ from torch.nn import functional
 from greenroom.kernels.cpu import target
 from greenroom.kernels.cpu.compiler import Kernel, inlined
 from greenroom.kernels.cpu.instructions import Floats, Ints, Operands, Stored, Vector, cast_like, is_given, pairing
-from greenroom.kernels.cpu.target import LANES, TILE_ROWS
-from greenroom.kernels.cpu.tile import CHUNK, PANEL, Walk, multiply_tile, one_run, share, stage_row
+from greenroom.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from greenroom.kernels.cpu.tile import (
+    CHUNK,
+    Walk,
+    is_quantized,
+    multiply_tile,
+    one_run,
+    share,
+    stage_row,
+    step_size,
+    steps_in_chunk,
+)
 from greenroom.kernels.cpu.vector import (
     LOG2_E,
     exp2,
@@ -174,20 +184,23 @@ def multiply(
             _finish_row(out + order[row] * width, sums, panel, width, PLAIN, gated)
         return
     tiles, pair, outputs = -(-block_rows // TILE_ROWS), pairing(weights), width << gated
-    stride = PANEL * pair
-    weights += (expert * panels + panel) * steps * stride
-    for first_step in range(0, steps, CHUNK):
-        chunk, chunk_steps = weights + first_step * stride, min(CHUNK, steps - first_step)
+    stride, span = step_size(weights), steps_in_chunk(weights)
+    weights += (expert * panels + panel) * (steps * stride + is_quantized(weights) * 4 * PANEL)
+    for first_step in range(0, steps, span):
+        chunk, chunk_steps = weights + first_step * stride, min(span, steps - first_step)
         walk = Walk(chunk, one_run(), stride, LANES * pair)
         # The tiles take turns to prefetch the next chunk, so that memory is busy all the time they compute.
-        upcoming, pace = chunk + (CHUNK * stride if tiles > 1 else _LOOKAHEAD), -(-stride // tiles)
+        upcoming, pace = chunk + (span * stride if tiles > 1 else _LOOKAHEAD), -(-stride // tiles)
         for tile in range(tiles):
             top, height = share(block_rows, tiles, tile)
-            own = operands + (first_step * rows + (first_row + top) * CHUNK) * pair
+            own = operands + (first_step // span * rows + first_row + top) * CHUNK * pair
             ahead = Walk(upcoming + tile * chunk_steps * pace, one_run(), pace, LANES * pair)
             multiply_tile(sums + top * PANEL, PANEL, first_step > 0, own, height, 1, chunk_steps, walk, ahead)
-            for row in range(top, top + height if first_step + CHUNK >= steps else top):
+            for row in range(top, top + height if first_step + span >= steps else top):
                 place = order[first_row + row] if is_given(order) else first_row + row
+                for at in range(0, PANEL * is_quantized(weights), LANES):
+                    row_scales = cast_like(weights + steps * stride, sums)
+                    store(sums + row * PANEL + at, load(sums + row * PANEL + at) * load(row_scales + at))
                 if is_given(bias):
                     _add_panel(sums + row * PANEL, bias + expert * outputs, panel, width, gated)
                 if is_given(addend):

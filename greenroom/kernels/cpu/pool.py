@@ -22,6 +22,7 @@ from numba.core import cgutils
 
 from greenroom.kernels.cpu.compiler import Kernel, compile_function, inlined
 from greenroom.kernels.cpu.instructions import I32, I64, Longs, Pointer, PointerType, call, instruction
+from greenroom.kernels.cpu.target import Precision
 from greenroom.kernels.cpu.tile import CACHE_LINE
 
 # Long enough to bridge the Python between two kernels, since waking a thread takes tens of microseconds.
@@ -226,7 +227,7 @@ class Pool:
         self._launch(self._state_address, jobs, len(jobs))
 
 
-def make_job(kernel: Kernel, dtype: torch.dtype, tasks: int, shared: bool, *arguments: Any) -> bytes:
+def make_job(kernel: Kernel, dtype: Precision, tasks: int, shared: bool, *arguments: Any) -> bytes:
     """Tasks 0 to `tasks - 1`, for the calling thread alone unless `shared`."""
     packed = kernel.pack(*arguments)
     return _pack_job(kernel.address(dtype), tasks, shared, len(packed)) + packed

@@ -6,6 +6,10 @@ import torch
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
+from greenroom.kernels.quantized import Coding
+
+Precision = torch.dtype | Coding  # what memory holds
+
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 
@@ -20,15 +24,18 @@ HAS_BFLOAT16_DOT = _has("avx512f") and _has("avx512bf16")
 
 # Floats in a vector. With NEON a vector is two registers, of which there are twice as many as with AVX2.
 LANES = 16 if _has("avx512f") else 8
+PANEL = 2 * LANES
+# The width of x86's instructions on bytes and pairs of them, if it is that of a vector. LLVM finds others by itself.
+INTEGER_BITS = 32 * LANES if _has("avx512bw" if LANES == 16 else "avx2") else 0
 # A tile's sums, two vectors a row, take three quarters of the registers.
 TILE_ROWS = 12 if _has("avx512f") else 6
 
 
-def pairing(dtype: torch.dtype) -> int:
+def pairing(dtype: Precision) -> int:
     """How many terms of a dot product one instruction adds to a lane. They lie side by side in memory."""
     return 2 if dtype == torch.bfloat16 and HAS_BFLOAT16_DOT else 1
 
 
-def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+def operand_dtype(dtype: Precision) -> torch.dtype:
     """What activations are rounded to before they multiply weights of `dtype`."""
-    return dtype if pairing(dtype) == 2 else torch.float32
+    return torch.bfloat16 if pairing(dtype) == 2 else torch.float32

@@ -5,7 +5,7 @@ row of operands by two vectors of weights. Each sum takes its terms in order and
 does not depend on the tile's height or on its place in the tile.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ from greenroom.kernels.cpu.instructions import (
     F32,
     I1,
     I16,
-    I32,
     I64,
     Floats,
     Longs,
@@ -33,11 +32,22 @@ from greenroom.kernels.cpu.instructions import (
     lanes_of,
     pairing,
     prefetch,
+    shuffle,
 )
-from greenroom.kernels.cpu.target import LANES, TILE_ROWS
+from greenroom.kernels.cpu.strip import (
+    HEADER,
+    OFFSET,
+    SCALE,
+    add_integer_pairs,
+    load_codes,
+    load_scales,
+    load_zeros,
+    strip_of,
+)
+from greenroom.kernels.cpu.target import LANES, PANEL, TILE_ROWS, Precision
 from greenroom.kernels.cpu.vector import FLOATS, WORDS, BFloatType, load, load_up_to, multiply_add, store
+from greenroom.kernels.quantized import Coding
 
-PANEL = 2 * LANES
 # Operands are laid out as [chunk, row, CHUNK words]. A word is a float32 or a pair of bfloat16. Rows are then a
 # constant distance apart, which saves a register each, and a chunk's weights fit in the first-level cache.
 CHUNK = 256
@@ -45,6 +55,7 @@ CACHE_LINE = 64
 
 _PAIRS = ir.VectorType(BFloatType(), 2 * LANES)
 _ZERO = I64(0)
+Registers = list[list[ir.Value]]  # a pair for each row
 
 
 class Walk(NamedTuple):
@@ -70,10 +81,6 @@ class _Cursor:
         self._builder.store(self.at(self._stride).address, self._variable)
 
 
-def _shuffle(builder: ir.IRBuilder, vectors: list[ir.Value], lanes: Sequence[int]) -> ir.Value:
-    return builder.shuffle_vector(*vectors, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-
 def _load_widened(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
     return [load(builder, place) for place in places]
 
@@ -85,7 +92,7 @@ def _load_pairs(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
 def _load_even_and_odd(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
     """Widens bfloat16 with a shift and a mask: half the instructions that keeping the columns in order would take."""
     halves = [builder.load(place.to(builder, lanes_of(I16)), align=2) for place in places]
-    both = builder.bitcast(_shuffle(builder, halves, range(PANEL)), WORDS)
+    both = builder.bitcast(shuffle(builder, halves, range(PANEL)), WORDS)
     return [builder.bitcast(one, FLOATS) for one in (builder.shl(both, WORDS(16)), builder.and_(both, WORDS(-1 << 16)))]
 
 
@@ -94,7 +101,7 @@ def _dot_pairs(builder: ir.IRBuilder, operand: ir.Value, weights: ir.Value, sums
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, weights, pairs)
 
 
-def _arithmetic(precision: torch.dtype) -> tuple[Callable[..., list[ir.Value]], Callable[..., ir.Value], list[int]]:
+def _arithmetic(precision: Precision) -> tuple[Callable[..., list[ir.Value]], Callable[..., ir.Value], list[int]]:
     """How a format's weights are loaded, how their products join the sums, and which column each lane then holds."""
     columns = list(range(PANEL))
     if target.pairing(precision) == 2:
@@ -102,6 +109,85 @@ def _arithmetic(precision: torch.dtype) -> tuple[Callable[..., list[ir.Value]], 
     if precision == torch.bfloat16:
         return _load_even_and_odd, multiply_add, columns[::2] + columns[1::2]
     return _load_widened, multiply_add, columns
+
+
+def _step_size(precision: Precision) -> int:
+    return strip_of(precision).size if isinstance(precision, Coding) else PANEL * target.pairing(precision)
+
+
+def step_words(precision: Precision) -> int:
+    return strip_of(precision).words if isinstance(precision, Coding) else 1
+
+
+@instruction(types.int64, PointerType)
+def step_size(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
+    """In elements. A step of quantized weights is a whole strip."""
+    return I64(_step_size(weights.precision))
+
+
+@instruction(types.int64, PointerType)
+def steps_in_chunk(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
+    return I64(CHUNK // step_words(weights.precision))
+
+
+@instruction(types.boolean, PointerType)
+def is_quantized(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
+    return I1(isinstance(weights.precision, Coding))
+
+
+def _row_word(builder: ir.IRBuilder, column: _Cursor, row: int, at: int = 0) -> ir.Value:
+    return broadcast(builder, builder.load(column.at(I64(row * CHUNK + at)).address))
+
+
+def _add_products(
+    builder: ir.IRBuilder,
+    registers: Registers,
+    column: _Cursor,
+    vectors: list[ir.Value],
+    accumulate: Callable[..., ir.Value],
+) -> None:
+    for row, pair in enumerate(registers):
+        operand = _row_word(builder, column, row)
+        for register, vector in zip(pair, vectors, strict=True):
+            builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
+
+
+def _add_strip(builder: ir.IRBuilder, registers: Registers, operands: _Cursor, strip: Pointer, ahead: Pointer) -> None:
+    """Sum a strip's codes in registers of their own, and add those sums, scaled, to the tile's."""
+    coding, layout = strip.precision, strip_of(strip.precision)
+    whole, turns = coding.kind != "fp8", layout.inputs // 8
+
+    def start(row: int, half: int) -> ir.Value:
+        if not whole:
+            return FLOATS(0.0)
+        offset = builder.bitcast(_row_word(builder, operands, row, OFFSET), WORDS)
+        return builder.mul(offset, load_zeros(builder, strip, half)) if coding.zeros else offset
+
+    parts = [
+        [cgutils.alloca_once_value(builder, start(row, half)) for half in range(2)] for row in range(len(registers))
+    ]
+    column = _Cursor(builder, operands.at(I64(HEADER * whole)), I64(1))
+    codes = _Cursor(builder, strip.offset(builder, I64(layout.codes_at)), I64(PANEL * coding.bits))
+    upcoming = _Cursor(builder, ahead, I64(layout.size // turns))
+    with cgutils.for_range(builder, I64(turns)):
+        for at in range(0, layout.size // turns, CACHE_LINE):
+            prefetch(builder, upcoming.at(I64(at)))
+        for step in range(4 if whole else 8):
+            vectors = load_codes(builder, codes.at(), step)
+            _add_products(builder, parts, column, vectors, add_integer_pairs if whole else multiply_add)
+            column.advance()
+        codes.advance()
+        upcoming.advance()
+    for half in range(2):
+        scales = load_scales(builder, strip, half) if coding.group else FLOATS(1.0)
+        for row, (pair, own) in enumerate(zip(registers, parts, strict=True)):
+            part, scale = builder.load(own[half]), scales
+            if whole:
+                part, scale = (
+                    builder.sitofp(part, FLOATS),
+                    builder.fmul(scales, _row_word(builder, operands, row, SCALE)),
+                )
+            builder.store(multiply_add(builder, part, scale, builder.load(pair[half])), pair[half])
 
 
 @instruction(
@@ -126,39 +212,43 @@ def multiply_tile(
     precision = weights.base.precision
     load_weights, accumulate, columns = _arithmetic(precision)
     words = Pointer(operands.to(builder, F32), torch.float32)
-    step_bytes = PANEL * target.pairing(precision) * precision.itemsize
 
-    def emit_steps(registers: list[list[ir.Value]], cursors: list[_Cursor], count: int) -> None:
+    def emit_steps(registers: Registers, cursors: list[_Cursor], count: int) -> None:
         column, below, current, upcoming = cursors
-        for at in range(0, count * len(registers), CACHE_LINE // 4) if len(registers) > 2 else ():
+        for at in (
+            range(0, count * step_words(precision) * len(registers), CACHE_LINE // 4) if len(registers) > 2 else ()
+        ):
             prefetch(builder, below.at(I64(at)), level=1)
         for step in range(count):
-            for offset in (_ZERO, ahead.second)[: -(-step_bytes // CACHE_LINE)]:
-                if step * step_bytes % CACHE_LINE == 0:
-                    prefetch(builder, upcoming.at(offset))
-            vectors = load_weights(builder, [current.at(), current.at(weights.second)])
-            for row, pair in enumerate(registers):
-                operand = broadcast(builder, builder.load(column.at(I64(row * CHUNK)).address))
-                for register, vector in zip(pair, vectors, strict=True):
-                    builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
+            if isinstance(precision, Coding):
+                _add_strip(builder, registers, column, current.at(), upcoming.at())
+            else:
+                step_bytes = _step_size(precision) * precision.itemsize
+                for offset in (_ZERO, ahead.second)[: -(-step_bytes // CACHE_LINE)]:
+                    if step * step_bytes % CACHE_LINE == 0:
+                        prefetch(builder, upcoming.at(offset))
+                vectors = load_weights(builder, [current.at(), current.at(weights.second)])
+                _add_products(builder, registers, column, vectors, accumulate)
             for cursor in cursors:
                 cursor.advance()
 
-    def emit_runs(registers: list[list[ir.Value]]) -> None:
+    def emit_runs(registers: Registers) -> None:
         height = len(registers)
         column, below = (
-            _Cursor(builder, words, I64(1)),
-            _Cursor(builder, words.offset(builder, I64(height * CHUNK)), I64(height)),
+            _Cursor(builder, words, I64(step_words(precision))),
+            _Cursor(builder, words.offset(builder, I64(height * CHUNK)), I64(height * step_words(precision))),
         )
         with cgutils.for_range(builder, runs) as run:
             cursors = [column, below]
             for walk in (weights, ahead):
                 start = walk.base.offset(builder, builder.load(walk.runs.offset(builder, run.index).address))
                 cursors.append(_Cursor(builder, start, walk.stride))
-            with cgutils.for_range(builder, builder.lshr(steps, I64(1))):
-                emit_steps(registers, cursors, 2)
-            with builder.if_then(builder.trunc(steps, I1)):
-                emit_steps(registers, cursors, 1)
+            unrolled = not isinstance(precision, Coding)
+            with cgutils.for_range(builder, builder.lshr(steps, I64(int(unrolled)))):
+                emit_steps(registers, cursors, 1 + unrolled)
+            if unrolled:
+                with builder.if_then(builder.trunc(steps, I1)):
+                    emit_steps(registers, cursors, 1)
 
     def emit_tile(height: int) -> None:
         registers = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in range(2)] for _ in range(height)]
@@ -168,12 +258,12 @@ def multiply_tile(
             for pair, home in zip(registers, homes, strict=True):
                 for half, register in enumerate(pair):
                     lanes = columns[half * LANES :][:LANES]
-                    builder.store(_shuffle(builder, _load_widened(builder, home), lanes), register)
+                    builder.store(shuffle(builder, _load_widened(builder, home), lanes), register)
         emit_runs(registers)
         for pair, home in zip(registers, homes, strict=True):
             for half, place in enumerate(home):
                 lanes = [columns.index(half * LANES + at) for at in range(LANES)]
-                store(builder, place, _shuffle(builder, [builder.load(register) for register in pair], lanes))
+                store(builder, place, shuffle(builder, [builder.load(register) for register in pair], lanes))
 
     for height in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):

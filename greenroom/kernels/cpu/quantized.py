@@ -1,0 +1,168 @@
+"""What quantized weights need around the matrix product: packing, operands that suit them, and embeddings."""
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from torch import Tensor
+from torch.nn import functional
+
+from greenroom.kernels.cpu.compiler import Kernel, inlined
+from greenroom.kernels.cpu.instructions import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Floats,
+    Ints,
+    Pointer,
+    PointerType,
+    Stored,
+    call,
+    cast_like,
+    floats,
+    instruction,
+    is_given,
+    lanes_of,
+    shuffle,
+)
+from greenroom.kernels.cpu.strip import (
+    FACTORS,
+    HEADER,
+    OFFSET,
+    SCALE,
+    load_codes,
+    load_scales,
+    load_zeros,
+    split_pairs,
+    strip_of,
+)
+from greenroom.kernels.cpu.target import LANES, PANEL
+from greenroom.kernels.cpu.tile import CHUNK, step_size
+from greenroom.kernels.cpu.vector import FLOATS, WORDS, load_up_to, splat, store, sum_lanes
+from greenroom.kernels.quantized import Quantized
+
+_LARGEST = 32767.0
+_ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which is then in the low bits
+
+
+def pack(weight: Quantized, gated: bool) -> Tensor:
+    """Bytes, as [panel, strips and then rows' scales]. A panel's columns are those that `matmul.pack` gives it."""
+    coding, strip, parts = weight.coding, strip_of(weight.coding), 2 if gated else 1
+    strips = -(-weight.codes.shape[1] // strip.inputs)
+
+    def by_panel(rows: Tensor) -> Tensor:
+        """[outputs, n] becomes [panel, n, column]."""
+        rows = rows.unflatten(0, (parts, -1))
+        if missing := -rows.shape[1] % (PANEL // parts):
+            rows = functional.pad(rows, (0, 0, 0, missing))
+        panels = rows.unflatten(1, (-1, PANEL // parts)).permute(1, 3, 0, 2)
+        return panels.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).view(len(panels), -1)
+
+    missing = -weight.codes.shape[1] % strip.inputs
+    codes = functional.pad(weight.codes, (0, missing)) if missing else weight.codes.contiguous()
+    words = codes.view(torch.int16 if coding.kind == "fp8" else torch.int32)
+    if coding.bits == 4:
+        words = words[:, ::2].add(words[:, 1::2], alpha=16)
+    if coding.kind == "fp4":
+        words = ~words
+    copies = coding.group // strip.inputs
+    fields = [part.repeat_interleave(copies, 1) for part in (weight.scales, weight.zeros) if part is not None]
+    body = torch.cat([by_panel(field).unflatten(1, (strips, -1)) for field in (*fields, words)], dim=2)
+    return torch.cat([body.flatten(1), by_panel(weight.row_scales[:, None] * FACTORS[coding.kind])], dim=1)
+
+
+@instruction(floats, floats, floats)
+def _larger_size(builder: ir.IRBuilder, size: ir.Value, other: ir.Value) -> ir.Value:
+    """By their bits, so that NaN is the largest."""
+    bits = builder.bitcast(size, WORDS), builder.and_(builder.bitcast(other, WORDS), WORDS(0x7FFFFFFF))
+    return builder.bitcast(call(builder, f"llvm.smax.v{LANES}i32", WORDS, *bits), FLOATS)
+
+
+@instruction(types.float32, floats)
+def _largest_size(builder: ir.IRBuilder, sizes: ir.Value) -> ir.Value:
+    bits = call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", I32, builder.bitcast(sizes, WORDS))
+    return builder.bitcast(bits, F32)
+
+
+@instruction(types.none, PointerType, floats)
+def _store_pairs(builder: ir.IRBuilder, destination: Pointer, vector: ir.Value) -> None:
+    """The lanes' low halves. Inputs 0 and 2 pair up, and 1 and 3, as a mask on four bytes of codes leaves them."""
+    halves = builder.trunc(builder.bitcast(vector, WORDS), lanes_of(I16))
+    pairs = shuffle(builder, [halves], [at + lane for at in range(0, LANES, 4) for lane in (0, 2, 1, 3)])
+    builder.store(pairs, destination.to(builder, pairs.type), align=4)
+
+
+@inlined
+def _stage_integers(operands: Floats, x: Floats, left: int, inputs: int, zero: int, ints: Ints) -> None:
+    sizes, total = splat(0.0), splat(0.0)
+    for at in range(0, inputs, LANES):
+        sizes = _larger_size(sizes, load_up_to(x + at, left - at, 0.0))
+    largest = _largest_size(sizes)
+    for at in range(0, inputs, LANES):
+        rounded = load_up_to(x + at, left - at, 0.0) * (_LARGEST / max(largest, 1e-34)) + _ROUNDER
+        _store_pairs(operands + HEADER + at // 2, rounded)
+        total += rounded - _ROUNDER
+    operands[SCALE] = largest * (1 / _LARGEST)
+    cast_like(operands, ints)[OFFSET] = -zero * int(sum_lanes(total)) if largest < 1e39 else 0
+
+
+@Kernel
+def stage(
+    row: int,
+    _: Floats,
+    operands: Floats,
+    x: Floats,
+    rows: int,
+    width: int,
+    order: Ints,
+    repeats: int,
+    inputs: int,
+    words: int,
+    zero: int,
+) -> None:
+    """Lay out a row as `tile.stage_row` does, with whole strips in each chunk. Without a `zero`, it stays floats."""
+    x += (order[row] // repeats if is_given(order) else row) * width
+    span = CHUNK // words * inputs
+    for chunk in range(-(-width // span)):
+        destination = operands + (chunk * rows + row) * CHUNK
+        for start in range(chunk * span, min(width, (chunk + 1) * span), inputs):
+            if zero:
+                _stage_integers(destination, x + start, width - start, inputs, zero, order)
+            else:
+                for at in range(0, inputs, LANES):
+                    store(destination + at, load_up_to(x + start + at, width - start - at, 0.0))
+            destination += words
+
+
+@instruction(types.int64, PointerType, PointerType)
+def _widen_strip(builder: ir.IRBuilder, out: Pointer, strip: Pointer) -> ir.Value:
+    """Write the weights, but for their rows' scales, as [input, column], and return the number of inputs."""
+    coding, layout = strip.precision, strip_of(strip.precision)
+    with cgutils.for_range(builder, I64(layout.inputs // 8)) as eight:
+        offset = builder.add(builder.mul(eight.index, I64(PANEL * coding.bits)), I64(layout.codes_at))
+        codes, places = strip.offset(builder, offset), out.offset(builder, builder.mul(eight.index, I64(8 * PANEL)))
+        for at in range(8):
+            for half, vector in enumerate(
+                load_codes(builder, codes, at if coding.kind == "fp8" else at // 4 * 2 + at % 2)
+            ):
+                if coding.kind != "fp8":
+                    zeros = load_zeros(builder, strip, half) if coding.zeros else WORDS(layout.zero)
+                    vector = builder.sitofp(builder.sub(split_pairs(builder, vector)[at // 2 % 2], zeros), FLOATS)
+                if coding.group:
+                    vector = builder.fmul(vector, load_scales(builder, strip, half))
+                store(builder, places.offset(builder, I64(at * PANEL + half * LANES)), vector)
+    return I64(layout.inputs)
+
+
+@Kernel
+def embed(token: int, scratch: Floats, out: Floats, ids: Ints, weights: Stored, width: int, panel_size: int) -> None:
+    panel, column = divmod(ids[token], PANEL)
+    weights += panel * panel_size
+    row_scale, start = cast_like(weights + panel_size, out)[column - PANEL], 0
+    while start < width:
+        inputs = _widen_strip(scratch, weights)
+        for at in range(min(inputs, width - start)):
+            out[token * width + start + at] = scratch[at * PANEL + column] * row_scale
+        start += inputs
+        weights += step_size(weights)
