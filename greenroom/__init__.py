@@ -4,12 +4,20 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from greenroom.errors import GreenroomError, RequestError
-from greenroom.sampling import PoolingParams, SamplingParams, StructuredOutputsParams
+from greenroom.sampling import LoRARequest, PoolingParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from greenroom.frontend.llm import LLM
 
-__all__ = ["LLM", "GreenroomError", "PoolingParams", "RequestError", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "GreenroomError",
+    "LoRARequest",
+    "PoolingParams",
+    "RequestError",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 __version__ = version("greenroom")
 
 

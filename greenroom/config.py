@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from greenroom.errors import ConfigError, RequestError, checked
 
@@ -33,6 +33,31 @@ def parse_size(text: str) -> int | str:
     if match := re.fullmatch(r"(\d+)([KMGT]?)", text):
         return int(match[1]) * 1024 ** ["", *"KMGT"].index(match[2])
     return -1 if text in ("auto", "-1") else text
+
+
+class Speculation(Struct, kw_only=True, forbid_unknown_fields=True):
+    method: Literal["ngram", "draft_model", "none"] | None = None  # unset, it follows from `model`
+    model: Text | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=63)] | None = None
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+    def __post_init__(self) -> None:
+        self.method = self.method or ("ngram" if self.model in (None, "ngram", "[ngram]") else "draft_model")
+        if self.method == "draft_model" and not self.model:
+            raise ValueError("draft_model needs a model")
+        if self.lookup_sizes.start < self.lookup_sizes.stop + 1:
+            raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
+
+    @property
+    def most_tokens(self) -> int:
+        return self.num_speculative_tokens or (15 if self.method == "ngram" else 7)
+
+    @property
+    def lookup_sizes(self) -> range:
+        """The longest first."""
+        least = self.prompt_lookup_min or min(2, self.prompt_lookup_max or 2)
+        return range(self.prompt_lookup_max or max(4, least), least - 1, -1)
 
 
 class Settings(Struct, kw_only=True, frozen=True):
@@ -132,6 +157,20 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], about("priority serves the lowest `priority` first, preempting if need be")
     ] = "fcfs"
+    speculative_config: Annotated[
+        Speculation | None,
+        about("JSON: the method is ngram, draft_model or none; unset, ngram wherever it changes no bit", "-sc"),
+    ] = None
+
+    enable_lora: Annotated[bool, about("Serve LoRA adapters; --lora-modules implies it")] = False
+    lora_modules: Annotated[
+        list[Text] | None, about("Adapters to load at the start: NAME=PATH, or JSON with name and path")
+    ] = None
+    max_loras: Annotated[int, Meta(ge=1, le=256), about("Most adapters in a rank's batch; more take turns")] = 8
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512), about("The highest rank that an adapter may have")] = 16
+    lora_target_modules: Annotated[
+        list[Text] | None, about("The only modules that adapters may change, such as q_proj; fewer cost less")
+    ] = None
 
     max_restarts: Annotated[
         int, Meta(ge=0), about("Failures in a row after which an actor is left down; 0 never restarts")
@@ -152,6 +191,18 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
                 "--enable-expert-parallel with several ranks rules out --pipeline-parallel-size: the ranks step "
                 "together, and a pipeline's stages do not"
             )
+
+    @property
+    def of_draft(self) -> Self:
+        name = self.speculative_config and self.speculative_config.model
+        own = dict.fromkeys(
+            ("revision", "tokenizer", "quantization", "speculative_config", "lora_modules", "lora_target_modules")
+        )
+        return structs.replace(self, model=name, enable_lora=False, enable_expert_parallel=False, **own)
+
+    @property
+    def adapter_slots(self) -> int:
+        return self.max_loras if self.enable_lora or self.lora_modules else 0
 
     @property
     def workers_per_rank(self) -> int:
@@ -195,7 +246,8 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
         about("Seconds that a client may keep from sending its request or reading its reply"),
     ] = 30
     admin_key: Annotated[
-        Text | None, about("Turns on the /admin routes, under this key; GREENROOM_ADMIN_KEY does the same")
+        Text | None,
+        about("Turns on the routes that change the server, under this key; GREENROOM_ADMIN_KEY does the same"),
     ] = None
 
     @property

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from greenroom.config import Speculation
 from greenroom.sampling import SamplingParams
 
 Role = Literal["api", "coordinator", "engine", "worker", "inspector"]
@@ -72,6 +73,10 @@ class ModelInfo(Tagged):
     gpus: list[Gpu]  # none if it runs on the CPU
     pooling: Pooling | None
     tied_head: bool
+    built_in: bool = True
+    speculation: Speculation | None = None
+    draft: "ModelInfo | None" = None
+    adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that an adapter may change
 
 
 # Between the supervisor and the others
@@ -172,6 +177,7 @@ class Submit(Tagged):
     arrival: float
     attempts: list[Attempt]
     guide: Guide | None = None
+    adapter: str = ""  # its file
 
 
 class Abort(Tagged):
@@ -258,6 +264,8 @@ class Admission(Record):
     params: SamplingParams
     end_ids: list[int]
     guide: Guide | None = None
+    adapter: str = ""
+    adapter_slot: int = -1
 
 
 class Plan(Record):
@@ -265,8 +273,8 @@ class Plan(Record):
 
     admissions: list[Admission]
     blocks: bytes  # (group, slot, index, block) for each new block table entry
-    entries: bytes  # (slot, known tokens to compute, most tokens to yield) for each sequence in the step
-    # What not every worker knows by itself.
+    entries: bytes  # (slot, tokens to compute, most tokens to yield) by sequence. All yields but one check drafts.
+    # Drafts, and in a pipeline what only the last stage would know.
     computed: bytes = b""  # (slot, tokens computed)
     tokens: bytes = b""  # (slot, position, token)
 

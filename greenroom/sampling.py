@@ -78,3 +78,11 @@ class PoolingParams(Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
+
+
+class LoRARequest(Struct, frozen=True):
+    """For `LLM`. An adapter is read once for each such value; a new id has it read again."""
+
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: Any = None  # unset, the name is one of `lora_modules`

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from greenroom.config import EngineConfig
 from greenroom.engine.scheduler import Scheduler
+from greenroom.engine.speculation import Speculator
 from greenroom.frontend.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.messages import Attempt, Logprobs, Submit
@@ -20,22 +21,37 @@ Results = list[tuple[list[int], list[Logprobs]]]
 SMALL = {"kv_cache_memory_bytes": 32 << 20, "max_num_batched_tokens": 48, "max_num_seqs": 16}
 
 
+class Engine:
+    def __init__(self, model: Path | str, **settings: Any) -> None:
+        self.config = config = EngineConfig.of({"model": model} | SMALL | settings)
+        self.info = info = inspect_model(config)
+        kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads=2)
+        self._runner = start_runner(config, info, kernels, Team(config, kernels, None), None)
+
+    def run(self, requests: list[Submit], speculator: Speculator | None = None) -> Results:
+        """From an empty cache. The requests are numbered from 0."""
+        scheduler, runner = Scheduler(self.config, self.info.cache_groups, speculator), self._runner
+        results: Results = [([], []) for _ in requests]
+        for request in requests:
+            scheduler.add("", request)
+        while plan := scheduler.plan(self.config.max_num_batched_tokens, 1.0):
+            for output in scheduler.complete(runner.sample(runner.forward(plan)).result()).get("", []):
+                results[output.id][0].extend(output.tokens)
+                results[output.id][1].extend(output.logprobs or ())
+        return results
+
+
+def request_of(key: int, prompt: list[int], max_tokens: int, params: SamplingParams, **more: Any) -> Submit:
+    attempts = [Attempt(key, 1, prompt[0], [], False)]
+    return Submit(
+        array("i", prompt).tobytes(), b"", [], params, max_tokens, more.pop("end_ids", []), 0, key, attempts, **more
+    )
+
+
 def generate(model: Path | str, prompts: list[list[int]], max_tokens: int, count: int, **settings: Any) -> Results:
     """For each prompt, its sampled tokens and their scores, with `count` alternatives."""
-    config = EngineConfig.of({"model": model} | SMALL | settings)
-    info = inspect_model(config)
-    kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads=2)
-    runner = start_runner(config, info, kernels, Team(config, kernels, None), None)
-    scheduler = Scheduler(config, info.cache_groups)
-    results: Results = [([], []) for _ in prompts]
-    for key, prompt in enumerate(prompts):
-        params, attempts = SamplingParams(logprobs=count), [Attempt(key, 1, prompt[0], [], False)]
-        scheduler.add("", Submit(array("i", prompt).tobytes(), b"", [], params, max_tokens, [], 0, key, attempts))
-    while plan := scheduler.plan(config.max_num_batched_tokens, 1.0):
-        for output in scheduler.complete(runner.sample(runner.forward(plan)).result()).get("", []):
-            results[output.id][0].extend(output.tokens)
-            results[output.id][1].extend(output.logprobs or ())
-    return results
+    params = SamplingParams(logprobs=count)
+    return Engine(model, **settings).run([request_of(key, one, max_tokens, params) for key, one in enumerate(prompts)])
 
 
 def ours_and_theirs(oracles: list[Any], prompts: list[list[int]], results: Results) -> tuple[Tensor, ...]:

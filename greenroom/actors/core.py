@@ -9,6 +9,7 @@ from greenroom.actors import board as metrics
 from greenroom.actors.base import Actor, Context
 from greenroom.engine.pacing import Pacer
 from greenroom.engine.scheduler import Scheduler
+from greenroom.engine.speculation import Speculator
 from greenroom.errors import PeerGoneError
 from greenroom.messages import Abort, Message, ModelInfo, Outputs, RankReport, Result, Roster, Submit
 from greenroom.shm.ring import Link, RingReader, RingWriter
@@ -27,7 +28,8 @@ class EngineCore(Actor):
         self, context: Context, model: ModelInfo, board: metrics.Board, plans: list[Link], results: Link
     ) -> None:
         super().__init__(context)
-        self._scheduler = Scheduler(self.config, model.cache_groups)
+        self._speculator = Speculator(model.speculation, self.config.max_num_seqs) if model.speculation else None
+        self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
         self._pacer = Pacer(self.config.max_num_batched_tokens)
         self._plans, self._results = RingWriter(plans), RingReader(results)
         self._mailbox = self.open_mailbox()
@@ -121,6 +123,12 @@ class EngineCore(Actor):
         cells[metrics.CACHE_USAGE.cell] = scheduler.cache.usage
         cells[metrics.PREEMPTIONS.cell] += scheduler.preemptions
         scheduler.preemptions = 0
+        if self._speculator and self._speculator.counts[0]:
+            for metric, count in zip(
+                (metrics.DRAFTS, metrics.DRAFTED, metrics.ACCEPTED), self._speculator.counts, strict=True
+            ):
+                metric.observe(cells, count)
+            self._speculator.counts = [0, 0, 0]
         # Routers need to hear of new prefixes before a chat's next turn. All else can wait for the tick.
         if not self._report_due and self.roster.most_ranks > 1 and scheduler.cache.has_news:
             self._report_due = True

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 
 import msgspec
-import numpy as np
 import torch
 
 from greenroom.messages import Plan
 from greenroom.models.team import Team
-from greenroom.runner.runner import Load
+from greenroom.runner.passes import Load
 from greenroom.runner.slots import int32s
 from greenroom.shm.ring import RingReader
 from greenroom.shm.segment import Descriptor
@@ -44,8 +43,7 @@ class Lockstep:
                 return None
             self._wake_others(self._sleeps)
         plan = IDLE if data is None else decode_plan(data)
-        counts = int32s(plan.entries, 3)[1]
-        everyones = team.experts.gather(torch.from_numpy(np.array([counts.sum(), len(counts)])))
+        everyones = team.experts.gather(torch.tensor(Load.of(*int32s(plan.entries, 3)[1:])))
         loads = [Load(*load) for load in torch.stack(everyones).view(team.ranks.size, -1, 2).amax(1).tolist()]
         self._asleep = not any(load.tokens for load in loads)
         if self._asleep:

@@ -18,8 +18,9 @@ from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan, Roster, Seat, Wake
 from greenroom.models.team import Team
+from greenroom.runner.passes import Load
 from greenroom.runner.pooler import Pooled
-from greenroom.runner.runner import Load, Runner
+from greenroom.runner.runner import Runner
 from greenroom.runner.sampler import Sampled
 from greenroom.runner.start import start_runner
 from greenroom.shm.ring import Link, RingReader, RingWriter

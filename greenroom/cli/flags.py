@@ -56,7 +56,7 @@ def add_settings(parser: argparse.ArgumentParser, kind_of_config: type[Settings]
                 options.update(type=partial(from_json, list[str]), metavar="JSON")
             case inspect.ListType():
                 options.update(nargs="+", metavar="NAME")
-            case inspect.DictType():
+            case inspect.DictType() | inspect.StructType():
                 options.update(type=partial(from_json, dict[str, Any]), metavar="JSON")
             case inspect.IntType():
                 options.update(type=int, metavar="N")

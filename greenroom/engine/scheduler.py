@@ -7,12 +7,14 @@ visited yet. So an entry is never withdrawn, and its blocks can be shared at onc
 
 import heapq
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from greenroom.config import EngineConfig
+from greenroom.engine.adapters import AdapterSlots
 from greenroom.engine.cache import KVCache
 from greenroom.engine.sequence import NO_SLOT, Sequence
+from greenroom.engine.speculation import Speculator
 from greenroom.messages import Admission, CacheGroup, FinishReason, Logprobs, Output, Plan, Result, Submit
 
 
@@ -20,7 +22,9 @@ from greenroom.messages import Admission, CacheGroup, FinishReason, Logprobs, Ou
 class Step:
     spare: int  # what is left of the budget, besides one token for each running sequence
     seats: int  # for sequences that decode
+    drafts: Counter[Sequence]
     tokens: int = 0
+    drafted: int = 0
     admissions: list[Admission] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)
@@ -29,9 +33,9 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, config: EngineConfig, groups: list[CacheGroup], lookahead: int = 0) -> None:
-        """A step may yield up to `lookahead` tokens more than one for a sequence."""
-        self.cache = KVCache(groups, config.block_size, config.max_num_batched_tokens + lookahead)
+    def __init__(self, config: EngineConfig, groups: list[CacheGroup], speculator: Speculator | None = None) -> None:
+        self.cache = KVCache(groups, config.block_size, config.max_num_batched_tokens)
+        self._speculator, self._adapters = speculator, AdapterSlots(config.adapter_slots)
         self.running: list[Sequence] = []  # sorted
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: deque[Step] = deque()
@@ -40,8 +44,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_priority = config.scheduling_policy == "priority"
         self._divisible = config.enable_chunked_prefill and bool(groups)  # without KV, nothing carries over
-        self._max_tokens, self._lookahead = config.max_num_batched_tokens, lookahead
-        self._stages = config.pipeline_parallel_size
+        self._max_tokens, self._stages = config.max_num_batched_tokens, config.pipeline_parallel_size
 
     @property
     def waiting(self) -> int:
@@ -61,7 +64,10 @@ class Scheduler:
     def plan(self, budget: int, now: float) -> Plan | None:
         """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
         running, waiting = self.running, self._waiting
-        step, index, admitting = Step(budget - len(running), -(-len(running) // self._stages)), 0, True
+        spare, seats = budget - len(running), -(-len(running) // self._stages)
+        if (drafts := self._allot_drafts(spare, seats)) is None:
+            return None
+        step, index, admitting = Step(spare, seats, drafts), 0, True
         while True:
             while waiting and waiting[0].ended:
                 heapq.heappop(waiting)
@@ -84,22 +90,40 @@ class Scheduler:
     def complete(self, result: Result) -> dict[str, list[Output]]:
         """Take in the oldest plan's result, and return what is new for each owner."""
         outputs: dict[str, list[Output]] = {}
-        yielding = self.in_flight.popleft().yielding
+        step, speculator = self.in_flight.popleft(), self._speculator
+        yielding = step.yielding
+        if speculator and result.seconds:
+            speculator.observe(len(yielding), step.drafted, step.tokens, result.seconds)
         for row, ((sequence, promised), tokens) in enumerate(zip(yielding, result.tokens, strict=True)):
             sequence.promised -= promised
             sequence.computed -= promised - len(tokens)
             if tokens and not sequence.ended:
+                if speculator and promised > 1:
+                    speculator.note(sequence, promised - 1, len(tokens) - 1)
                 output = self._confirm(sequence, tokens, result.logprobs.get(row))
                 output.extra = result.extras.get(row)
                 outputs.setdefault(sequence.owner, []).append(output)
         return outputs
+
+    def _allot_drafts(self, spare: int, seats: int) -> Counter[Sequence] | None:
+        """None if it is better to wait for the step in flight, and then draft from its tokens."""
+        speculator, running = self._speculator, self.running
+        if not (speculator and speculator.may_serve(len(running)) and all(one.decoding for one in running)):
+            return Counter()
+        if self._stages > 1:
+            return speculator.allot([sequence for sequence in running if not sequence.promised][:seats], spare)
+        blind = speculator.needs_tokens and self.in_flight
+        if blind and speculator.patience:
+            return None
+        drafts = speculator.allot(running, spare)
+        return None if blind and drafts else drafts
 
     def _admit(self, step: Step, index: int, now: float) -> bool:
         """Move the first waiting sequence to `running[index]`, if it can start in this step."""
         sequence = self._waiting[0]
         if sequence.promised or step.spare < 1:  # a preempted one waits to hear of its last tokens
             return False
-        if not (self._free_slots or self._may_preempt(sequence, index)):
+        if not (self._has_slots_for(sequence) or self._may_preempt(sequence, index)):
             return False
         if not sequence.tokens:
             sequence.unpack()
@@ -109,7 +133,7 @@ class Scheduler:
             if step.admissions or unknown + len(self.running) > self._max_tokens:
                 return False
             step.spare = unknown
-        while not (self._free_slots and self.cache.fits(sequence, hit)):
+        while not (self._has_slots_for(sequence) and self.cache.fits(sequence, hit)):
             if not self._may_preempt(sequence, index):
                 return False
             self._preempt_last(step)
@@ -120,7 +144,7 @@ class Scheduler:
         self.cache.attach(sequence, hit)
         if not sequence.admitted:
             sequence.admitted, sequence.cached_tokens = now, min(sequence.computed, sequence.prompt_length)
-        step.admissions.append(_admission(sequence))
+        step.admissions.append(_admission(sequence, self._adapters.take(sequence.request.adapter)))
         return True
 
     def _advance(self, step: Step, sequence: Sequence) -> bool:
@@ -140,20 +164,34 @@ class Scheduler:
             if count - 1 > step.spare:
                 count, yields = 1 + max(0, step.spare), 0
             step.spare -= count - 1
-        ahead = min(self._lookahead, sequence.max_length - known - 1) if yields and self._lookahead else 0
+        ahead = self._draft(step, sequence) if step.drafts else 0
         end = sequence.computed + count + ahead
         while end > sequence.room and not self.cache.grow(sequence, end):
             if self._preempt_last(step) is sequence:
                 return False
         sequence.computed = end
-        step.tokens += count
-        step.entries += (sequence.slot, count, yields + ahead)
+        step.tokens += count + ahead
+        step.entries += (sequence.slot, count + ahead, yields + ahead)
         if yields:
             sequence.promised += 1 + ahead
             step.yielding.append((sequence, 1 + ahead))
         if end >= (sequence.published + 1) * self.cache.block_size:
             self.cache.publish(sequence)
         return True
+
+    def _draft(self, step: Step, sequence: Sequence) -> int:
+        """Add the sequence's draft to the step, if that preempts nothing. Returns its length."""
+        count, first = min(step.drafts[sequence], step.spare), sequence.computed + 1
+        if count < 1 or (first + count > sequence.room and not self.cache.grow(sequence, first + count)):
+            return 0
+        assert self._speculator
+        for position, token in enumerate(self._speculator.draft(sequence, count), first):
+            step.told += (sequence.slot, position, token)
+        step.spare, step.drafted = step.spare - count, step.drafted + count
+        return count
+
+    def _has_slots_for(self, sequence: Sequence) -> bool:
+        return bool(self._free_slots) and self._adapters.has_room_for(sequence.request.adapter)
 
     def _confirm(self, sequence: Sequence, tokens: list[int], logprobs: list[Logprobs] | None) -> Output:
         offset = len(sequence.tokens) - sequence.prompt_length
@@ -196,13 +234,14 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         self.cache.detach(sequence)
+        self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
 
 
-def _admission(sequence: Sequence) -> Admission:
+def _admission(sequence: Sequence, adapter_slot: int) -> Admission:
     request, attempt = sequence.request, sequence.attempt
     return Admission(
         sequence.slot, attempt.id, sequence.alone, sequence.tokens.tobytes(), sequence.prompt_length,
-        sequence.computed, attempt.seed, request.params, request.end_ids, request.guide,
+        sequence.computed, attempt.seed, request.params, request.end_ids, request.guide, request.adapter, adapter_slot,
     )  # fmt: skip

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from greenroom.engine.guesses import Guesser
 from greenroom.messages import Attempt, Submit
 
 NO_SLOT = -1
@@ -31,6 +32,7 @@ class Sequence:
     cached_tokens: int = 0
     admitted: float = 0.0
     ended: bool = False
+    guesser: Guesser | None = None
 
     def unpack(self) -> None:
         """Put off until it heads the queue, since a request's choices would each copy the prompt."""
@@ -46,6 +48,10 @@ class Sequence:
     def may_skip(self) -> bool:
         """The cache has no logits, so a prompt that is to be scored is computed whole."""
         return self.request.params.prompt_logprobs is None or len(self.tokens) > self.prompt_length
+
+    @property
+    def decoding(self) -> bool:
+        return self.computed == len(self.tokens) + self.promised - 1
 
     @property
     def urgency(self) -> tuple[bool, int]:

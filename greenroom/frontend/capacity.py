@@ -24,18 +24,20 @@ NCCL_BYTES = GIB  # an allowance for its buffers, which a profiling run on one d
 CACHE_SHARE = 0.5
 
 
-def fit_cache(config: EngineConfig, info: ModelInfo, build: Builder) -> None:
-    """Set `info`'s cache groups and most ranks, and lower its length to what they hold."""
-    info.cache_groups = [CacheGroup(window, 1) for window in build.windows]
-    shares, short = dict.fromkeys(seats_of(config), build), msgspec.structs.replace(info, max_len=1)
-    for seat in shares if len(shares) > 1 else ():
-        shares[seat], _ = declare_share(config, short, build.kernels, Team(config, build.kernels, seat))
-    weight_bytes = {seat: share.weight_bytes for seat, share in shares.items()}
+def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> None:
+    """Set `info`'s cache groups and most ranks, and lower its length to what they hold.
+
+    `builds` are those of the whole model, and of its draft if it has one.
+    """
+    build, windows = builds[0], list(dict.fromkeys(window for one in builds for window in one.windows))
+    info.cache_groups = [CacheGroup(window, 1) for window in windows]
+    shares = {seat: _shares(config, info, builds, seat) for seat in seats_of(config)}
+    weight_bytes = {seat: sum(share.weight_bytes for share in own) for seat, own in shares.items()}
     room = 0 if info.gpus else _host_room(config, weight_bytes)
     memory = _gpu_cache_memory(config, info, weight_bytes) if info.gpus else _host_cache_memory(config, room)
     most_tokens = 1 << 26 if config.kv_cache_memory_bytes else max(128, config.max_num_seqs) * info.max_len
-    block_bytes = [max(sizes) for sizes in zip(*(share.block_bytes() for share in shares.values()), strict=True)]
-    info.cache_groups, tokens = size_groups(config, build.windows, block_bytes, memory, most_tokens)
+    block_bytes = [max(sum(_block_bytes(one, window) for one in own) for own in shares.values()) for window in windows]
+    info.cache_groups, tokens = size_groups(config, windows, block_bytes, memory, most_tokens)
     if tokens < info.max_len:
         if tokens == 0 or (config.max_model_len or 0) > 0:
             by_share = info.gpus and not config.kv_cache_memory_bytes
@@ -53,6 +55,20 @@ def fit_cache(config: EngineConfig, info: ModelInfo, build: Builder) -> None:
         "%s: %.2f GiB of %s weights; per worker, a KV cache of %.2f GiB for %d tokens",
         config.model, build.weight_bytes / GIB, info.dtype, cache_bytes / GIB, tokens,
     )  # fmt: skip
+
+
+def _shares(config: EngineConfig, info: ModelInfo, builds: list[Builder], seat: Seat) -> list[Builder]:
+    if len(seats_of(config)) == 1:
+        return builds
+    models, kernels = [(config, info), *([(config.of_draft, info.draft)] if info.draft else [])], builds[0].kernels
+    return [
+        declare_share(own, msgspec.structs.replace(model, max_len=1), kernels, Team(own, kernels, seat))[0]
+        for own, model in models
+    ]
+
+
+def _block_bytes(build: Builder, window: int) -> int:
+    return dict(zip(build.windows, build.block_bytes(), strict=True)).get(window, 0)
 
 
 def _host_room(config: EngineConfig, weight_bytes: dict[Seat, int]) -> int:

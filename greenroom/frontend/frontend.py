@@ -17,6 +17,7 @@ from greenroom.actors.coordinator import RankView
 from greenroom.actors.mailbox import Mailbox
 from greenroom.errors import PoisonError, RequestError, UnavailableError
 from greenroom.frontend.accounting import count_ending, count_tokens
+from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.generation import Choice, Generation
 from greenroom.frontend.requests import Request, RequestMaker
 from greenroom.frontend.routing import Router
@@ -57,6 +58,7 @@ class Frontend(Actor):
         self.model, self.board = model, board
         self.tokenizer = Tokenizer(model.tokenizer_folder)
         self.requests = RequestMaker(self.config, model, self.tokenizer)
+        self.adapters = AdapterShelf(context.directory, self.config, model)
         self.vetter = Vetter(self._grammar_setup)
         self.started = asyncio.Event()
         self.generations: set[Generation] = set()
@@ -141,6 +143,8 @@ class Frontend(Actor):
         for generation in self.generations:
             if generation.streamed and now - generation.woken_at > KEEP_ALIVE_SECONDS:
                 generation.wake(now)
+        for adapter in {generation.request.options.adapter for generation in self.generations} - {""}:
+            self.adapters.keep(adapter)
 
     def _take(self, engine: Engine, output: Output, now: float) -> None:
         choice = engine.choices.get(output.id)
@@ -207,7 +211,7 @@ class Frontend(Actor):
         engine.mailbox.send(
             Submit(
                 prompt.packed, request.salt, prompt.hashes, params, prompt.max_tokens, request.end_ids,
-                request.options.priority, generation.arrived_at, attempts, request.guide,
+                request.options.priority, generation.arrived_at, attempts, request.guide, request.options.adapter,
             )
         )  # fmt: skip
 

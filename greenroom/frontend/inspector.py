@@ -8,12 +8,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from greenroom.actors.base import Actor
 from greenroom.actors.gpus import find_gpus
-from greenroom.config import EngineConfig
+from greenroom.config import EngineConfig, Speculation
 from greenroom.errors import ConfigError, RequestError, checked
+from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.capacity import fit_cache
 from greenroom.frontend.chats import Chat, ChatMessage
 from greenroom.frontend.template import ChatTemplate
@@ -23,9 +25,11 @@ from greenroom.logs import log
 from greenroom.messages import ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
+from greenroom.models.decoder import Decoder
 from greenroom.models.families import FAMILIES
 from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
 from greenroom.models.loading import architecture_of, declare_model, read_config
+from greenroom.models.model import Model
 from greenroom.models.pooling import read_pooling, usual_length
 from greenroom.models.settings import every_setting_read
 from greenroom.models.team import Team
@@ -46,10 +50,58 @@ SAMPLING_KEYS = (
 class Inspector(Actor):
     async def start(self) -> None:
         torch.set_num_threads(1)  # dry runs are many small operations, which a busy host stalls if they are shared
-        self.supervisor.send(await asyncio.to_thread(inspect_model, self.config))
+        info = await asyncio.to_thread(inspect_model, self.config)
+        await asyncio.to_thread(AdapterShelf(self.context.directory, self.config, info).load_modules)
+        self.supervisor.send(info)
 
 
 def inspect_model(config: EngineConfig) -> ModelInfo:
+    info, build = _describe(config)
+    builds, wish = [build], config.speculative_config
+    if wish is None:
+        # Ranks in step cannot wait for one another's drafts.
+        exact = build.kernels.batch_invariant and info.built_in and config.ranks_in_step == 1
+        info.speculation = Speculation() if exact and not info.pooling else None
+    elif wish.method != "none":
+        if info.pooling:
+            raise ConfigError("--speculative-config is for models that generate text")
+        info.speculation = wish
+        if wish.method == "draft_model":
+            info.draft, draft_build = _describe_draft(config, info)
+            builds.append(draft_build)
+    fit_cache(config, info, builds)
+    if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:
+        raise ConfigError(
+            f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {info.max_len}"
+        )
+    return info
+
+
+def _describe_draft(config: EngineConfig, target: ModelInfo) -> tuple[ModelInfo, Builder]:
+    if config.pipeline_parallel_size > 1 or config.ranks_in_step > 1:
+        raise ConfigError("A draft model works with neither a pipeline nor ranks that share experts; ngram does")
+    draft, build = _describe(msgspec.structs.replace(config.of_draft, tokenizer=target.tokenizer_folder))
+    if draft.pooling or draft.vocab_size != target.vocab_size:
+        raise ConfigError(f"The draft model must generate text from the same {target.vocab_size} tokens as the model")
+    if draft.max_len < target.max_len:
+        raise ConfigError(f"The draft model has only {draft.max_len} positions; set --max-model-len to that or less")
+    return draft, build
+
+
+def _check_adapters(config: EngineConfig, build: Builder, model: Model) -> None:
+    if config.adapter_slots and (build.pooling or not isinstance(model, Decoder)):
+        raise ConfigError("LoRA adapters need a model that generates text, of a family that Greenroom has built in")
+    for target in config.lora_target_modules or ():
+        if not any(module.endswith(f".{target}") for module in build.adapters.shapes):
+            problem = (
+                f"has {target}, which is no module that an adapter can change"
+                if config.adapter_slots
+                else "needs --enable-lora"
+            )
+            raise ConfigError(f"--lora-target-modules {problem}")
+
+
+def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
     gpus = find_gpus(config)
     folder = fetch(config.model, config.revision, SETTINGS_FILES)
     settings = read_config(folder)
@@ -70,7 +122,8 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
     build = Builder(config, kernels, Team(config, kernels, None), dtype, 1, pooling)
     built_in = settings.model_type in FAMILIES
     with every_setting_read(settings) if built_in else nullcontext():
-        declare_model(build, settings, checkpoint)
+        model = declare_model(build, settings, checkpoint)
+    _check_adapters(config, build, model)
     if config.workers_per_rank > 1 and not architecture.divisible:
         raise ConfigError(f"A {settings.model_type} model cannot be split among workers; use --data-parallel-size")
     if config.enable_expert_parallel and not build.has_experts:
@@ -96,15 +149,12 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         gpus=gpus,
         pooling=pooling,
         tied_head=bool(getattr(settings, "tie_word_embeddings", False)),
+        built_in=built_in,
+        adaptable=build.adapters.shapes,
     )
-    fit_cache(config, info, build)
-    if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:
-        raise ConfigError(
-            f"Without chunked prefill, --max-num-batched-tokens must be at least the model length, {info.max_len}"
-        )
     if not built_in:
         log.info("%s is not built in, so transformers' code runs it, on Greenroom's paged cache", settings.model_type)
-    return info
+    return info, build
 
 
 def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -25,13 +27,14 @@ from greenroom.frontend.outputs import (
 )
 from greenroom.frontend.requests import Options, Request
 from greenroom.frontend.vectors import Task, VectorJob
-from greenroom.sampling import PoolingParams, SamplingParams
+from greenroom.sampling import LoRARequest, PoolingParams, SamplingParams
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptLike | Sequence[PromptLike]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 POOLED_TOGETHER = 64
 
 
@@ -61,6 +64,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a text, token ids, or a dict with `prompt` or `prompt_token_ids`."""
         maker, fields, jobs = self._frontend.requests, _fields_of_all(prompts), []
@@ -68,10 +72,11 @@ class LLM:
             fields,
             _each(sampling_params, fields, "sampling_params"),
             _each(priority or 0, fields, "priority"),
+            self._adapters(lora_request, fields),
             strict=True,
         )
-        for prompt, params, urgency in each:  # all are checked before any starts
-            options = checked({"priority": urgency, "cache_salt": prompt.cache_salt}, Options)
+        for prompt, params, urgency, adapter in each:  # all are checked before any starts
+            options = checked({"priority": urgency, "cache_salt": prompt.cache_salt, "adapter": adapter}, Options)
             jobs.append((prompt.prompt, maker.complete([prompt.content], self._params(params), options)))
         return self._generate(jobs, use_tqdm)
 
@@ -81,6 +86,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
@@ -95,8 +101,12 @@ class LLM:
             "continue_final_message": continue_final_message,
         }
         chats = [checked({"messages": one, **shape}, Chat) for one in (messages if several else [messages])]
-        each, maker = zip(chats, _each(sampling_params, chats, "sampling_params"), strict=True), self._frontend.requests
-        return self._generate([maker.chat(chat, self._params(own), Options(), False) for chat, own in each], use_tqdm)
+        each = zip(
+            chats, _each(sampling_params, chats, "sampling_params"), self._adapters(lora_request, chats), strict=True
+        )
+        maker = self._frontend.requests
+        jobs = [maker.chat(chat, self._params(own), Options(adapter=adapter), False) for chat, own, adapter in each]
+        return self._generate(jobs, use_tqdm)
 
     def embed(
         self, prompts: Prompts, *, use_tqdm: bool = True, pooling_params: PoolingParams | None = None, **params: Any
@@ -146,6 +156,20 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _adapters(self, given: Any, prompts: list[Any]) -> list[str]:
+        """Each prompt's adapter's file. An engine keeps those that it has read for as long as it lives."""
+        shelf, each, files = self._frontend.adapters, _each(given, prompts, "lora_request"), {None: ""}
+        if not all(isinstance(wish, LoRARequest | None) for wish in each):
+            raise RequestError("`lora_request` takes a LoRARequest, or one for each prompt", "lora_request")
+        for wish in set(each) - {None}:
+            name = sha256(repr(wish).encode()).hexdigest() if wish.lora_path else wish.lora_name
+            if wish.lora_path and not shelf.find(name):
+                shelf.load(name, os.fspath(wish.lora_path), replace=True)
+            if not (file := shelf.find(name)):
+                raise RequestError(f"There is no adapter `{name}` in lora_modules; give its path", "lora_request")
+            files[wish] = file
+        return [files[wish] for wish in each]
 
     def _params(self, params: Any) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):

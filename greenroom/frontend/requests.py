@@ -30,12 +30,13 @@ MOST_BIAS = 100.0
 
 
 class Options(msgspec.Struct):
-    """What steers a request without changing its answer."""
+    """What steers a request, besides its sampling."""
 
     priority: Int64 = 0
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
     data_parallel_rank: int | None = None
     tenant: bytes = b""  # stands for the API key; the server sets it
+    adapter: str = ""  # its file; likewise
 
 
 @dataclass(slots=True)
@@ -152,7 +153,7 @@ class RequestMaker:
 
     def make(self, prompts: Iterable[list[int]], params: SamplingParams, options: Options, field: str) -> Request:
         """The ids must have been checked."""
-        model, salt = self.model, options.tenant + (options.cache_salt or "").encode()
+        model, salt = self.model, msgspec.msgpack.encode([options.tenant, options.adapter, options.cache_salt])
         if not self._config.enable_prefix_caching:
             salt = os.urandom(16)  # which still lets a request's choices share their prompt
         request = Request([], params, options, salt, sorted({*model.eos_ids, *(params.stop_token_ids or ())}))

@@ -55,6 +55,8 @@ def make_app(config: ServerConfig) -> Starlette:
         routes += [
             Route("/admin/scale", operations.scale, methods=["POST"]),
             Route("/admin/restart", operations.restart, methods=["POST"]),
+            Route("/v1/load_lora_adapter", operations.load_adapter, methods=["POST"]),
+            Route("/v1/unload_lora_adapter", operations.unload_adapter, methods=["POST"]),
         ]
     middleware = [Middleware(Gate, config)]
     if config.allowed_origins:  # outside the gate, since a browser's preflight has no key

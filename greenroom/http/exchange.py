@@ -44,7 +44,8 @@ class Exchange(ABC):
     def __init__(self, server: "ApiServer", http: HttpRequest, body: bytearray) -> None:
         fields, headers, names = parse_fields(body), http.headers, server.settings.model_names
         self.server, self.maker, self.model = server, server.requests, checked(fields, Addressing).model or names[0]
-        if self.model not in names:
+        adapter = "" if self.model in names else server.adapters.find(self.model)
+        if adapter is None:
             raise RequestError(f"The model `{self.model[:256]}` does not exist; try `{names[0]}`", "model", 404)
         for name in self.unsupported.keys() & fields.keys():
             if fields[name] not in self.unsupported[name]:
@@ -52,7 +53,7 @@ class Exchange(ABC):
         for header, name in (("x-data-parallel-rank", "data_parallel_rank"), ("x-vllm-priority", "priority")):
             with contextlib.suppress(KeyError, ValueError):
                 fields[name] = int(headers[header])
-        self.options = checked(fields | {"tenant": http.scope.get("tenant", b"")}, Options)
+        self.options = checked(fields | {"tenant": http.scope.get("tenant", b""), "adapter": adapter}, Options)
         self.given_id = headers.get("x-request-id")
         self.request_id, self.streamed = self.given_id or secrets.token_hex(16), False
         self._id_headers = dict.fromkeys(("x-request-id", "request-id"), self.request_id)

@@ -11,6 +11,7 @@ from greenroom.errors import RequestError
 from greenroom.http.replies import error_response
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/version", "/metrics"})
+ADMIN_PATHS = "/admin/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 def _digest(key: bytes) -> bytes:
@@ -37,7 +38,7 @@ class Gate:
             await self._app(scope, receive, send)
 
     def _check(self, scope: Scope, headers: Headers) -> None:
-        administers = self._admins and scope["path"].startswith("/admin/")
+        administers = self._admins and scope["path"].startswith(ADMIN_PATHS)
         if administers or (self._users and scope["path"] not in OPEN_PATHS):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offered = headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""

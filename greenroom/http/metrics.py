@@ -45,7 +45,7 @@ class BoardCollector(Collector):
             "enable_prefix_caching": str(server.config.enable_prefix_caching),
         }
         restarts = Family("greenroom:restarts", "Times that an actor was started again", "counter")
-        for actor in server.roster.actors:
+        for actor in (actor for actor in server.roster.actors if not actor.place):  # a rank restarts as a whole
             restarts.add_sample(f"{restarts.name}_total", {"role": actor.role, "rank": str(actor.rank)}, actor.restarts)
             if actor.role == "engine":
                 cache.add_sample(cache.name, settings | {"engine": str(actor.rank)}, 1)

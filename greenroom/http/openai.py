@@ -173,6 +173,8 @@ async def list_models(http: HttpRequest) -> Response:
     models = {
         name: {"id": name, **facts, "max_model_len": server.model.max_len} for name in server.settings.model_names
     }
+    base = next(iter(models.values()))
+    models |= {name: base | {"id": name, "root": name, "parent": base["id"]} for name in server.adapters.names()}
     if (name := http.path_params.get("name")) and name not in models:
         raise RequestError(f"The model `{name[:256]}` does not exist", "model", 404)
     for model in models.values():  # as Anthropic's clients expect

@@ -1,24 +1,36 @@
 """Routes for probes and operators."""
 
+import asyncio
 import os
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from greenroom import __version__
-from greenroom.config import MAX_RANKS
+from greenroom.config import MAX_RANKS, Text
 from greenroom.errors import UnavailableError, checked
 from greenroom.http.replies import JsonResponse, parse_fields, read_body
 
 if TYPE_CHECKING:
     from greenroom.http.server import ApiServer
 
+T = TypeVar("T")
+
 
 class Scale(msgspec.Struct):
     data_parallel_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+
+
+class Unload(msgspec.Struct):
+    lora_name: str
+
+
+class Load(Unload):
+    lora_path: Text
+    load_inplace: bool = False
 
 
 async def health(http: Request) -> Response:
@@ -51,12 +63,25 @@ async def status(http: Request) -> Response:
 
 
 async def scale(http: Request) -> Response:
-    server: ApiServer = http.app.state.server
-    fields = parse_fields(await read_body(http, server.settings.stalled_client_timeout))
-    await server.command(checked(fields, Scale).data_parallel_size)
+    await http.app.state.server.command((await _read(http, Scale)).data_parallel_size)
     return await status(http)
 
 
 async def restart(http: Request) -> Response:
     await http.app.state.server.command(None)
     return await status(http)
+
+
+async def load_adapter(http: Request) -> Response:
+    wish = await _read(http, Load)
+    await asyncio.to_thread(http.app.state.server.adapters.load, wish.lora_name, wish.lora_path, wish.load_inplace)
+    return JsonResponse({"loaded": wish.lora_name})
+
+
+async def unload_adapter(http: Request) -> Response:
+    http.app.state.server.adapters.unload(name := (await _read(http, Unload)).lora_name)
+    return JsonResponse({"unloaded": name})
+
+
+async def _read(http: Request, kind: type[T]) -> T:
+    return checked(parse_fields(await read_body(http, http.app.state.server.settings.stalled_client_timeout)), kind)

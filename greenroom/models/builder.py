@@ -10,6 +10,7 @@ from torch import Tensor
 from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Activation, Heads, Kernels, Matrix, Norm
 from greenroom.messages import Pooling
+from greenroom.models.adapters import Adapters
 from greenroom.models.checkpoint import Source
 from greenroom.models.parts import Part, Shape, Stored
 from greenroom.models.team import Team
@@ -31,16 +32,22 @@ class Builder:
         self.ignored: tuple[str, ...] = ()
         self.windows: list[int] = []  # by cache group
         self.weight_bytes, self.has_experts = 0, False
-        self.layers: list[tuple[Matrix, Sequence[Part]]] = []  # the matrices that are not experts'
+        self.adapters = Adapters(config, kernels, self.dtype)
         self._weights: list[Weight] = []
         self._caches: list[Heads] = []
         self._passing: list[Heads] = []  # their sequences are whole in one step, so the layers share a cache
 
     def matrix(self, *parts: Part, activation: Activation | None = None, gated: bool = False) -> Matrix:
         """The parts' rows, one under the other."""
-        matrix = self._matrix([parts], activation, gated, lambda tensors: tensors[0])
-        self.layers.append((matrix, parts))
-        return matrix
+        return self._matrix([parts], activation, gated, lambda tensors: tensors[0])
+
+    def layer(
+        self, *parts: Part, activation: Activation | None = None, gated: bool = False
+    ) -> Callable[[Tensor], Tensor]:
+        """The product with such a matrix, a row for each token, to which adapters may add."""
+        matrix, change = self.matrix(*parts, activation=activation, gated=gated), self.adapters.change_to(parts)
+        self.weight_bytes += change.bytes if change else 0
+        return lambda x: self.kernels.linear(x, matrix, change(x) if change else None)
 
     def matrices(
         self, experts: Sequence[Sequence[Part]], activation: Activation | None = None, gated: bool = False
@@ -90,6 +97,8 @@ class Builder:
             weight.assign(packed[str(key)])
 
     def allocate_caches(self, blocks: list[int]) -> None:
+        for change in self.adapters.changes:
+            change.allocate()
         for heads in self._caches:
             heads.cache = self._new_cache(blocks[self.windows.index(heads.window)], heads)
         if self._passing:

@@ -42,6 +42,7 @@ class Decoder(Model):
         if self.stages.first or (self.stages.last and tied and not build.pooling):
             self._embedding = vocabulary(self.embedding_name)
         self._blocks = [self.block(layer) for layer in self.stages.share(config.num_hidden_layers, "layers")]
+        self.adapters = build.adapters if build.adapters.changes else None
         if not self.stages.last:
             return
         self._norm = self.norm(self.norm_name)

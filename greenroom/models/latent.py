@@ -42,17 +42,17 @@ class LatentAttention:
         plain, value_size = whole.head_size - rotary, len(out.columns) // whole.heads
         starts = [head * whole.head_size for head in own]
 
-        self._for_queries = for_queries and (build.matrix(for_queries.down), for_queries.norm)
-        self._plain_queries = build.matrix(queries.take([start + row for start in starts for row in range(plain)]))
+        self._for_queries = for_queries and (build.layer(for_queries.down), for_queries.norm)
+        self._plain_queries = build.layer(queries.take([start + row for start in starts for row in range(plain)]))
         turning = turning_rows([start + plain for start in starts], rotary, interleaved)
-        self._rotary_queries = build.matrix(queries.take(turning))
-        self._latent, self._norm = build.matrix(for_cache.down.take(range(rank))), for_cache.norm
-        self._rotary_key = build.matrix(for_cache.down.take(turning_rows([rank], rotary, interleaved)))
+        self._rotary_queries = build.layer(queries.take(turning))
+        self._latent, self._norm = build.layer(for_cache.down.take(range(rank))), for_cache.norm
+        self._rotary_key = build.layer(for_cache.down.take(turning_rows([rank], rotary, interleaved)))
 
         halves = keys_and_values.split(*[plain, value_size] * whole.heads)
         self._keys = build.matrices([[halves[2 * head].flipped()] for head in own])
         self._values = build.matrices([[halves[2 * head + 1]] for head in own])
-        self._out = build.matrix(out.take(columns=elements_of(own, value_size)))
+        self._out = build.layer(out.take(columns=elements_of(own, value_size)))
         self._numbers = torch.arange(len(own), dtype=torch.int32, device=build.kernels.device)
         self.heads = Heads(len(own), 1, rotary + rank, whole.scale, latent=True, rotations=whole.rotations)
         self._group = build.cache(self.heads)
@@ -66,11 +66,11 @@ class LatentAttention:
         source = x
         if self._for_queries:
             down, norm = self._for_queries
-            source = norm(kernels.linear(x, down))
-        plain = kernels.linear(source, self._plain_queries).view(tokens * count, -1)
-        rotary = by_head(kernels.linear(source, self._rotary_queries), kernels.linear(x, self._rotary_key))
-        latent = by_head(kernels.grouped_linear(plain, self._keys, groups), self._norm(kernels.linear(x, self._latent)))
+            source = norm(down(x))
+        plain = self._plain_queries(source).view(tokens * count, -1)
+        rotary = by_head(self._rotary_queries(source), self._rotary_key(x))
+        latent = by_head(kernels.grouped_linear(plain, self._keys, groups), self._norm(self._latent(x)))
         queries = kernels.rotate_and_store(torch.cat([rotary, latent], 2).flatten(1), self.heads, batch)
         mixed = kernels.attend(queries, self.heads, batch).view(tokens * count, -1)[:, self._rotary :].contiguous()
         values = kernels.grouped_linear(mixed, self._values, groups)
-        return self._peers.sum(kernels.linear(values.view(tokens, -1), self._out))
+        return self._peers.sum(self._out(values.view(tokens, -1)))

@@ -70,8 +70,8 @@ class Attention:
         self._build, self._kernels, self._peers, self._whole = build, build.kernels, build.team.tensor, whole
         self._own, own_kv = share_heads(self._peers, whole.heads, whole.kv_heads)
         rows, kv_rows = elements_of(self._own, whole.head_size), elements_of(own_kv, whole.head_size)
-        self._qkv = build.matrix(queries.take(rows), keys.take(kv_rows), values.take(kv_rows))
-        self._out = build.matrix(out.take(columns=rows))
+        self._qkv = build.layer(queries.take(rows), keys.take(kv_rows), values.take(kv_rows))
+        self._out = build.layer(out.take(columns=rows))
         self.heads = replace(whole, heads=len(self._own), kv_heads=len(own_kv))
         self._group = build.cache(self.heads)
 
@@ -85,23 +85,23 @@ class Attention:
 
     def queries(self, x: Tensor, batch: Batch) -> Tensor:
         """The keys and values go to the cache."""
-        return self._kernels.rotate_and_store(self._kernels.linear(x, self._qkv), self.heads, batch)
+        return self._kernels.rotate_and_store(self._qkv(x), self.heads, batch)
 
     def __call__(self, x: Tensor, batches: list[Batch]) -> Tensor:
         kernels, batch = self._kernels, batches[self._group]
-        return self._peers.sum(kernels.linear(kernels.attend(self.queries(x, batch), self.heads, batch), self._out))
+        return self._peers.sum(self._out(kernels.attend(self.queries(x, batch), self.heads, batch)))
 
 
 class Mlp:
     def __init__(self, build: Builder, activation: Activation, *parts: Part) -> None:
         """The parts are a gate, if there is one, then the projections up and down."""
-        self._kernels, self._peers, (*ups, down) = build.kernels, build.team.tensor, parts
+        self._peers, (*ups, down) = build.team.tensor, parts
         own = self._peers.share(len(down.columns), "units in an MLP", GRANULE)
-        self._up = build.matrix(*(part.take(own) for part in ups), activation=activation, gated=len(ups) > 1)
-        self._down = build.matrix(down.take(columns=own))
+        self._up = build.layer(*(part.take(own) for part in ups), activation=activation, gated=len(ups) > 1)
+        self._down = build.layer(down.take(columns=own))
 
     def own_term(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._kernels.linear(x, self._up), self._down)
+        return self._down(self._up(x))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._peers.sum(self.own_term(x))

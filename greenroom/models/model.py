@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from greenroom.kernels.interface import Batch
+from greenroom.models.adapters import Adapters
 from greenroom.models.builder import Builder
 
 
@@ -14,6 +15,7 @@ class Model(ABC):
     causal: ClassVar[bool] = True
     divisible: ClassVar[bool] = False  # among workers
     replayable: ClassVar[bool] = True  # as a graph
+    adapters: Adapters | None = None
     width: int  # of the residual stream, if it is divisible
 
     @abstractmethod

@@ -11,10 +11,35 @@ from greenroom.runner.transfer import upload
 
 class Inputs(NamedTuple):
     token_slots: Tensor
-    offsets: Tensor  # from the sequence's first token in this step: only the device knows where that is
+    offsets: Tensor  # from the sequence's first token that is not computed: only the device knows where that is
     starts: Tensor
     slots: Tensor
     counts: Tensor
+
+
+class Rows(NamedTuple):
+    """Runs of tokens, on the host."""
+
+    slots: np.ndarray
+    skips: np.ndarray  # tokens between those that are computed and the run
+    counts: np.ndarray
+    advances: np.ndarray  # what the run adds to those that are computed
+
+    def apart(self) -> "Rows":
+        """Each token as a run of its own, which is a decoding step's shape.
+
+        Every key is stored before any is read, so a token still sees those before it.
+        """
+        if (tokens := self.counts.sum()) == len(self.slots):
+            return self
+        slots, ones = self.slots.repeat(self.counts), np.ones(tokens, np.int32)
+        skips = places_within(self.counts) + self.skips.repeat(self.counts)
+        return Rows(slots, skips, ones, np.sign(self.advances).repeat(self.counts))
+
+
+def places_within(counts: np.ndarray) -> np.ndarray:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
 
 
 class InputBuffer:
@@ -26,14 +51,15 @@ class InputBuffer:
         sizes = [tokens, tokens, sequences + 1, sequences, sequences]
         return Inputs(*self._buffer[: sum(sizes)].split(sizes))
 
-    def upload(self, slots: np.ndarray, counts: np.ndarray, padding: int, *others: list[np.ndarray]) -> list[Tensor]:
+    def upload(self, rows: Rows, padding: int, *others: list[np.ndarray]) -> list[Tensor]:
         """Each of `others` is joined, and comes back on the device. Padding is sequences that compute nothing new."""
-        advances = counts
         if padding:
-            slots, advances = np.append(slots, [self._spare_slot] * padding), np.append(counts, [0] * padding)
-            counts = np.append(counts, [1] * padding)
+            fillers = self._spare_slot, 0, 1, 0
+            rows = Rows(*(np.append(field, [filler] * padding) for field, filler in zip(rows, fillers, strict=True)))
+        slots, skips, counts, advances = rows
         starts = np.concatenate([[0], counts.cumsum()])
-        own = [slots.repeat(counts), np.arange(starts[-1]) - starts[:-1].repeat(counts), starts, slots, advances]
+        offsets = np.arange(starts[-1]) - (starts[:-1] - skips).repeat(counts)
+        own = [slots.repeat(counts), offsets, starts, slots, advances]
         pieces = np.concatenate([piece for part in (own, *others) for piece in part], dtype=np.int32)
         first, *rest = upload(pieces, self._buffer.device).split_with_sizes([sum(map(len, p)) for p in (own, *others)])
         self._buffer[: len(first)] = first

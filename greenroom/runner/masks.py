@@ -1,9 +1,11 @@
 """Which tokens a sequence may take next: its grammar, its allowed ids and its bad words. This runs on the host."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
@@ -14,6 +16,16 @@ from greenroom.runner.grammars import Grammars
 from greenroom.runner.slots import int32s
 
 SLOW_SECONDS = 0.0005
+
+
+class Bits(NamedTuple):
+    """A bit for each token that may come. Logprobs are taken between the two."""
+
+    grammar: np.ndarray | None
+    words: np.ndarray | None
+
+    def allow(self, token: int) -> bool:
+        return all(bits is None or bits[token // 32] >> token % 32 & 1 for bits in self)
 
 
 class Matcher:
@@ -33,6 +45,22 @@ class Matcher:
         self.pending.result()
         return self._compute() if self._bits is None else self._bits
 
+    def along(self, draft: list[int]) -> Iterator[np.ndarray]:
+        """The bits now, and after each token, for as long as they come quickly."""
+        yield self.bits()
+        if self._slow:
+            return
+        ahead = self._matcher.deep_copy()
+        for token in draft:
+            started = time.thread_time()
+            ahead.consume_token(token)
+            bits = np.frombuffer(ahead.compute_bitmask(), np.int32)
+            if ahead.is_error():
+                return
+            yield bits
+            if time.thread_time() - started > SLOW_SECONDS:
+                return
+
     def take(self, token: int) -> str:
         if not self._matcher.consume_token(token):
             return f"The output's structure could not be kept: {self._matcher.get_error()[:300]}"
@@ -50,17 +78,35 @@ class Matcher:
 
 class Mask:
     def __init__(
-        self, output: list[int], matcher: Matcher | None, allowed: np.ndarray | None, phrases: list[list[int]]
+        self,
+        output: list[int],
+        matcher: Matcher | None,
+        allowed: np.ndarray | None,
+        phrases: list[list[int]],
+        end_ids: list[int],
     ) -> None:
         """`allowed` has a bit for each token. No output may end with one of `phrases`."""
-        self.matcher, self._output, self._allowed = matcher, output, allowed
+        self.matcher, self._output, self._allowed, self._end_ids = matcher, output, allowed, end_ids
         self._banned_after: dict[tuple[int, ...], list[int]] = {}
         for *start, last in phrases:
             self._banned_after.setdefault(tuple(start), []).append(last)
         self._lengths = set(map(len, self._banned_after))
 
-    def word_bits(self) -> np.ndarray | None:
-        starts = (tuple(self._output[-length:]) for length in self._lengths)
+    def along(self, draft: list[int]) -> list[Bits]:
+        """For the next token, and for one after each token of the draft, as far as that could be right."""
+        every = list[Bits]()
+        for grammar in self.matcher.along(draft) if self.matcher else itertools.repeat(None):
+            every.append(Bits(grammar, self._word_bits(draft[: len(every)])))
+            if (
+                len(every) > len(draft)
+                or (token := draft[len(every) - 1]) in self._end_ids
+                or not every[-1].allow(token)
+            ):
+                break
+        return every
+
+    def _word_bits(self, draft: list[int]) -> np.ndarray | None:
+        starts = (tuple((self._output[-length:] + draft)[-length:]) for length in self._lengths)
         banned = [token for start in starts for token in self._banned_after.get(start, ())]
         return (
             self._allowed if self._allowed is None or not banned else self._allowed & ~_bits(banned, len(self._allowed))
@@ -69,7 +115,7 @@ class Mask:
     def take(self, token: int) -> str:
         """Returns what is wrong, if the sequence cannot go on."""
         self._output.append(token)
-        if self._allowed is not None and not self._allowed[token // 32] >> token % 32 & 1:
+        if not Bits(None, self._allowed).allow(token):
             return "No token is left that the request allows"
         return self.matcher.take(token) if self.matcher else ""
 
@@ -94,7 +140,7 @@ class MaskMaker:
         if ids or words:
             allowed = ~_bits((word[0] for word in words if len(word) == 1), self._words)
             allowed &= _bits(ids, self._words) if ids else -1
-        return Mask(output, matcher, allowed, [word for word in words if len(word) > 1])
+        return Mask(output, matcher, allowed, [word for word in words if len(word) > 1], admission.end_ids)
 
     @cached_property
     def _grammars(self) -> Grammars:

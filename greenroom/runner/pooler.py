@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from greenroom.messages import Extra, Pooling, Result
+from greenroom.runner.inputs import places_within
 from greenroom.runner.transfer import Download
 
 
 def passing_blocks(slots: np.ndarray, counts: np.ndarray, block_size: int) -> bytes:
     """Block table entries for sequences that are whole in this step, and that the scheduler gives none."""
     blocks = -(-counts // block_size)
-    numbers = np.arange(blocks.sum())
-    indices = numbers - (blocks.cumsum() - blocks).repeat(blocks)
+    numbers, indices = np.arange(blocks.sum()), places_within(blocks)
     return np.stack([0 * numbers, slots.repeat(blocks), indices, 1 + numbers], axis=1).astype(np.int32).tobytes()
 
 

@@ -1,6 +1,5 @@
 """Runs plans on one device. Nothing here waits for the device, so a step can be queued behind the one before."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,23 +7,18 @@ import torch
 from torch import Tensor
 
 from greenroom.config import EngineConfig
-from greenroom.kernels.interface import Batch, Draws, Kernels
+from greenroom.kernels.interface import Draws, Kernels
 from greenroom.messages import ModelInfo, Plan
 from greenroom.models.model import Model
 from greenroom.models.team import Team
-from greenroom.runner.inputs import InputBuffer, Inputs
+from greenroom.runner.drafter import Drafter
+from greenroom.runner.inputs import Rows, places_within
+from greenroom.runner.passes import Load, Passes
 from greenroom.runner.pooler import Pooled, passing_blocks, pool
 from greenroom.runner.sampler import Sampled, Sampler
 from greenroom.runner.scores import PromptScorer
 from greenroom.runner.slots import Slots, int32s
-
-NOTHING = np.zeros(0, np.int32)
-MOST_GRAPH_TOKENS = 512  # past this, launching the kernels one by one costs little
-
-
-class Load(NamedTuple):
-    tokens: int
-    sequences: int
+from greenroom.runner.transfer import upload
 
 
 class Forwarded(NamedTuple):
@@ -32,57 +26,54 @@ class Forwarded(NamedTuple):
 
     logits: Tensor | None
     draws: Draws
-    host_slots: list[int]
+    host_slots: list[int]  # by row of logits
     masked: bool  # the earlier steps' results must be taken before it is sampled
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, model: Model) -> None:
+    def __init__(
+        self, config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, model: Model, draft: Model | None
+    ) -> None:
         self._config, self._info, self._kernels, self._team, self._model = config, info, kernels, team, model
-        self._slots = Slots(config, info, kernels.device)
-        eager = config.enforce_eager or config.profile_steps or info.pooling or not model.replayable
-        self._graph_limit = 0 if eager else min(config.max_num_seqs, MOST_GRAPH_TOKENS)
-        sequences = max(config.max_num_seqs, kernels.graph_size(max(1, self._graph_limit)))
-        tokens = max(config.max_num_batched_tokens, sequences)
-        self._buffer = InputBuffer(tokens, sequences, self._slots.spare, kernels.device)
-        if not team.stages.first:
-            self._stream = torch.zeros(tokens, model.width, device=kernels.device)
-        self._scorer = PromptScorer(kernels, model, self._slots.sequences.tokens, config.max_num_seqs)
-        self._sampler = Sampler(kernels, info, self._slots, self._scorer.open)
-        self._graphs: dict[int, Callable[[], Tensor]] = {}
+        self._slots = slots = Slots(config, info, kernels.device)
+        self.passes = Passes(config, kernels, team, slots, model, replayed=not info.pooling)
+        self._drafter = draft and Drafter(kernels, slots, draft, Passes(config, kernels, team, slots, draft, True))
+        self._scorer = PromptScorer(kernels, model, slots.sequences.tokens, config.max_num_seqs)
+        self._sampler = Sampler(kernels, info, slots, self._scorer.open)
+        self._adapted = np.zeros(config.max_num_seqs, bool)
 
     def forward(self, plan: Plan, loads: list[Load] | None = None) -> Forwarded:
-        """`loads` are those of the ranks that step together, if they differ. An idle one runs padding alone."""
+        """`loads` are those of the ranks that step together, if they differ."""
         team, pooling = self._team, self._info.pooling
-        for admission in plan.admissions if team.stages.last else ():
-            self._scorer.admit(admission)
-            if team.samples:
-                self._sampler.admit(admission)
+        self._admit(plan)
         slots, counts, yields = int32s(plan.entries, 3)
-        tokens, sampled = int(counts.sum()), yields > 0
-        graph, padding = self._shape(loads or [Load(tokens, len(slots))] * team.ranks.size)
         blocks = plan.blocks if self._info.cache_groups else passing_blocks(slots, counts, self._config.block_size)
-        sampled_slots, changes = slots[sampled], self._slots.changes(plan, blocks)
-        places, values, draw_slots, rows = self._buffer.upload(
-            slots, counts, padding, *changes, [sampled_slots], [counts.cumsum()[sampled] - 1]
-        )
+        changes = self._slots.changes(plan, blocks)
+        if self._drafter:
+            if changes[0]:
+                self._slots.change(
+                    *(upload(np.concatenate(own, dtype=np.int32), self._kernels.device) for own in changes)
+                )
+            self._drafter.draft(slots, counts, yields)
+            changes = [], []
+        sampled_slots, from_end = slots.repeat(yields), yields.repeat(yields) - 1 - places_within(yields)
+        prepared, (places, values, draw_slots, behind, rows) = self.passes.prepare(
+            Rows(slots, 0 * slots, counts, counts),
+            loads or [Load.of(counts, yields)] * team.ranks.size,
+            self._is_adapted(slots),
+            *changes, [sampled_slots], [from_end], [counts.cumsum().repeat(yields) - 1 - from_end],
+        )  # fmt: skip
         if changes[0]:
-            self._slots.words.index_put_([places], values)
-        if not team.stages.first:
-            team.stages.take_over(self._stream[: tokens + padding])
-        inputs = None if graph else self._buffer.view(tokens + padding, len(slots) + padding)
-        picks_rows = inputs and team.stages.last and team.ranks.size == 1 and not (self._scorer.busy or pooling)
-        hidden = self._run_model(inputs, rows if picks_rows else None) if inputs else self._graphs[tokens + padding]()
-        host_slots = sampled_slots.tolist()
-        if not team.stages.last:
-            team.stages.pass_on(hidden)
-            host_slots = []
-        elif not picks_rows:
-            if self._scorer.open:
-                self._scorer.score(hidden, slots, counts)
+            self._slots.change(places, values)
+        wants_all = self._scorer.busy or pooling
+        hidden = self.passes.run(prepared, None if wants_all else rows)
+        host_slots = sampled_slots.tolist() if team.stages.last else []
+        if wants_all and team.stages.last:
+            self._scorer.score(hidden, slots, counts)
+            inputs = prepared.inputs
             hidden = pool(pooling, hidden, inputs.starts, rows) if pooling and inputs else hidden.index_select(0, rows)
         logits = self._model.head(hidden) if host_slots else None
-        draws = Draws(draw_slots, self._slots.computed.index_select(0, draw_slots))
+        draws = Draws(draw_slots, self._slots.computed.index_select(0, draw_slots).sub_(behind))
         return Forwarded(logits, draws, host_slots, self._sampler.has_masks(host_slots))
 
     def sample(self, step: Forwarded) -> Sampled | Pooled:
@@ -95,37 +86,25 @@ class Runner:
                 sampled = self._sampler.sample(step.logits, step.draws, step.host_slots)
             if team.tensor.size > 1 and team.stages.size == 1:  # in a pipeline, the next plan tells
                 self._share_draws(step.draws)
-        return sampled or Sampled([step.draws.slots], device, {}, [])
+        return sampled or Sampled([step.draws.slots[:0]], device, [], {}, set())
+
+    def _admit(self, plan: Plan) -> None:
+        for admission in plan.admissions:
+            if self._model.adapters and admission.adapter:
+                self._model.adapters.load(admission.adapter_slot, admission.adapter)
+            self._adapted[admission.slot] = bool(admission.adapter)
+            if self._team.stages.last:
+                self._scorer.admit(admission)
+            if self._team.samples:
+                self._sampler.admit(admission)
+
+    def _is_adapted(self, slots: np.ndarray) -> bool:
+        """On a GPU all graphs are captured at the start, so there is one kind."""
+        on_gpu = self._kernels.device.type != "cpu"
+        return bool(self._model.adapters) and (on_gpu or bool(self._adapted[slots].any()))
 
     def _share_draws(self, draws: Draws) -> None:
         tokens, computed = self._slots.sequences.tokens, self._slots.computed
         news = torch.stack([tokens[draws], computed[draws.slots]])
         self._team.tensor.follow_first(news)
         tokens[draws], computed[draws.slots] = news
-
-    def _shape(self, loads: list[Load]) -> tuple[bool, int]:
-        """Whether the step is a graph, which is then ready, and how many tokens of padding it has."""
-        team, most = self._team, max(load.sequences for load in loads)
-        graph = most <= self._graph_limit and all(load.tokens == load.sequences for load in loads)
-        size = self._kernels.graph_size(most)
-        team.step_tokens[:] = (size if graph else max(1, load.tokens) for load in loads)
-        if graph and size not in self._graphs:
-            self._capture(size)
-        return graph, team.step_tokens[team.ranks.index] - loads[team.ranks.index].tokens
-
-    def graph_sizes(self) -> list[int]:
-        return sorted({self._kernels.graph_size(tokens + 1) for tokens in range(self._graph_limit)})
-
-    def _capture(self, size: int) -> None:
-        self._buffer.upload(NOTHING, NOTHING, size)  # all padding, so that running it changes nothing
-        inputs = self._buffer.view(size, size)
-        self._graphs[size] = self._kernels.capture(lambda: self._run_model(inputs))
-
-    def _run_model(self, inputs: Inputs, rows: Tensor | None = None) -> Tensor:
-        state = self._slots
-        positions = state.computed.index_select(0, inputs.token_slots).add_(inputs.offsets)
-        first = self._team.stages.first
-        given = state.sequences.tokens[inputs.token_slots, positions] if first else self._stream[: len(positions)]
-        state.computed.index_add_(0, inputs.slots, inputs.counts)
-        batches = [Batch(positions, inputs.token_slots, inputs.starts, table) for table in state.block_tables]
-        return self._model.hidden_states(given, batches, rows)

@@ -1,5 +1,6 @@
 """From logits to tokens. Only the sequences that ask for an adjustment pay for it."""
 
+import itertools
 from concurrent import futures
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from greenroom.kernels.interface import Draws, Kernels
 from greenroom.messages import Admission, Extra, ModelInfo, Result
-from greenroom.runner.masks import Mask, MaskMaker
+from greenroom.runner.masks import Bits, Mask, MaskMaker
 from greenroom.runner.scores import PromptScores, as_logprobs
 from greenroom.runner.slots import Slots
 from greenroom.runner.transfer import Download, upload
@@ -28,27 +29,38 @@ class Wishes:
 
 
 class Sampled(Download):
-    """A step's result, on its way to the host. It has the tokens, and then the scores of the rows that want them."""
+    """A step's result, on its way to the host.
+
+    It has the tokens, then where drafts were wrong if there were any, then the scores of the rows that want them.
+    """
 
     def __init__(
-        self, tensors: list[Tensor], device: torch.device, rows: dict[int, Wishes], withheld: list[int]
+        self, tensors: list[Tensor], device: torch.device, runs: list[range], rows: dict[int, Wishes], late: set[int]
     ) -> None:
+        """`runs` are each sequence's rows, or none if each has one. Those that are `late` yield nothing."""
         super().__init__(tensors, device)
-        self._rows, self._withheld = rows, withheld
-        self.prompts: dict[int, PromptScores] = {}
+        self._runs, self._rows, self._late = runs, rows, late
+        self.prompts: dict[int, PromptScores] = {}  # by row
 
     def result(self) -> Result:
-        drawn, *scores = self.wait()
-        tokens, scored = drawn[:, None].tolist(), iter(as_logprobs(scores) if scores else ())
-        result = Result(tokens, {}, extras={row: Extra(prompt.result()) for row, prompt in self.prompts.items()})
-        for row, wishes in self._rows.items():
-            if wishes.logprobs is not None:
-                result.logprobs[row] = [logprobs := next(scored)]
-                del logprobs.top_ids[wishes.logprobs :], logprobs.top_logprobs[wishes.logprobs :]
-            if wishes.mask and (error := wishes.mask.take(tokens[row][0])):
-                result.extras[row] = Extra(error=error)
-        for row in self._withheld:
-            tokens[row] = []
+        drawn, *rest = self.wait()
+        if not (self._runs or self._rows or self._late or self.prompts):
+            return Result(drawn[:, None].tolist(), {})
+        tokens, wrong = drawn.tolist(), rest.pop(0).tolist() if self._runs else []
+        wanted = (row for row, wishes in self._rows.items() if wishes.logprobs is not None)
+        scores, result = dict(zip(wanted, as_logprobs(rest) if rest else (), strict=True)), Result([], {})
+        for entry, run in enumerate(self._runs or (range(row, row + 1) for row in range(len(tokens)))):
+            end = run.start if run.start in self._late else 1 + next((row for row in run[:-1] if wrong[row]), run[-1])
+            result.tokens.append(tokens[run.start : end])
+            if prompt := self.prompts.get(run.start):
+                result.extras[entry] = Extra(prompt.result())
+            for row in range(run.start, end) if (wishes := self._rows.get(run.start)) else ():
+                assert wishes
+                if wishes.logprobs is not None:
+                    result.logprobs.setdefault(entry, []).append(logprobs := scores[row])
+                    del logprobs.top_ids[wishes.logprobs :], logprobs.top_logprobs[wishes.logprobs :]
+                if wishes.mask and (error := wishes.mask.take(tokens[row])):
+                    result.extras[entry] = Extra(error=error)
         return result
 
 
@@ -74,16 +86,19 @@ class Sampler:
         return bool(self._wishes) and any(self._wishes[slot].mask for slot in slots if slot in self._wishes)
 
     def sample(self, logits: Tensor, draws: Draws, slots: list[int]) -> Sampled:
+        """A sequence with a draft has a row for each of its tokens, and one more."""
         kernels, sequences = self._kernels, self._slots.sequences
         rows = {row: self._wishes[slot] for row, slot in enumerate(slots) if slot in self._wishes}
-        withheld = self._withhold(rows, slots)
-        masks = {row: wishes.mask for row, wishes in rows.items() if wishes.mask}
-        self._forbid(logits, {row: mask.matcher.bits() for row, mask in masks.items() if mask.matcher})
+        runs = _runs(slots) if len(set(slots)) < len(slots) else []
+        drafts = sequences.tokens[draws] if runs else None
+        late = self._withhold(rows, slots)
+        masks = self._masks_of(rows, runs, drafts)
+        self._forbid(logits, {row: bits.grammar for row, bits in masks.items()})
         wanted = {row: wishes.logprobs for row, wishes in rows.items() if wishes.logprobs is not None}
         if wanted:
             scored = self._upload(list(wanted))
             raw = logits.index_select(0, scored)
-        self._forbid(logits, {row: mask.word_bits() for row, mask in masks.items()})
+        self._forbid(logits, {row: bits.words for row, bits in masks.items()})
         if biases := {row: wishes.bias for row, wishes in rows.items() if wishes.bias}:
             places = self._places({row: ids for row, (ids, _) in biases.items()})
             logits[places] += upload(np.concatenate([values for _, values in biases.values()]), kernels.device)
@@ -95,21 +110,42 @@ class Sampler:
             kernels.penalize(logits, draws, sequences)
         tokens = kernels.sample(logits, draws, sequences)
         sequences.tokens.index_put_(draws, tokens)
+        wrong = [] if drafts is None else [self._take_back(draws, tokens != drafts)]
         scores = kernels.score(raw, tokens.index_select(0, scored), max(wanted.values())) if wanted else ()
-        sampled = Sampled([tokens, *scores], kernels.device, rows, withheld)
+        sampled = Sampled([tokens, *wrong, *scores], kernels.device, runs, rows, late)
         for row, slot in enumerate(slots if self._prompts else ()):
-            if slot in self._prompts and row not in withheld:
+            if slot in self._prompts and row not in late:
                 sampled.prompts[row] = self._prompts.pop(slot)
         return sampled
 
-    def _withhold(self, rows: dict[int, Wishes], slots: list[int]) -> list[int]:
+    def _take_back(self, draws: Draws, wrong: Tensor) -> Tensor:
+        """What was computed from a wrong token on does not count."""
+        ends = draws.lengths.masked_fill(~wrong, torch.iinfo(torch.int32).max)
+        self._slots.computed.scatter_reduce_(0, draws.slots.long(), ends, "amin")
+        return wrong
+
+    def _masks_of(self, rows: dict[int, Wishes], runs: list[range], drafts: Tensor | None) -> dict[int, Bits]:
+        """Where a draft's further masks are not to be had, its token is replaced by one that is never right."""
+        masks = {row: wishes.mask for row, wishes in rows.items() if wishes.mask}
+        if drafts is None or not masks:
+            return {row: mask.along([])[0] for row, mask in masks.items()}
+        tokens, bits, cuts = drafts.tolist(), dict[int, Bits](), []
+        for run in runs:
+            if run.start in masks:
+                own = masks[run.start].along(tokens[run.start : run[-1]])
+                bits.update(zip(run, own, strict=False))
+                cuts.append(run[len(own) - 1])
+        drafts[self._upload(cuts)] = -1
+        return bits
+
+    def _withhold(self, rows: dict[int, Wishes], slots: list[int]) -> set[int]:
         """Take out the rows whose grammar's mask is not ready. Their last token will be computed again."""
         matchers = {row: own.mask.matcher for row, own in rows.items() if own.mask and own.mask.matcher}
         late = {row: matcher.pending for row, matcher in matchers.items() if not matcher.pending.done()}
         if not late:
-            return []
+            return set()
         _, pending = futures.wait(late.values(), GRAMMAR_PATIENCE)
-        withheld = [row for row in late if late[row] in pending]
+        withheld = {row for row in late if late[row] in pending}
         for row in withheld:
             del rows[row]
             self._slots.computed[slots[row]] -= 1
@@ -126,3 +162,8 @@ class Sampler:
 
     def _upload(self, numbers: list) -> Tensor:
         return upload(np.array(numbers, np.int32), self._kernels.device)
+
+
+def _runs(slots: list[int]) -> list[range]:
+    ends = itertools.accumulate((len(list(run)) for _, run in itertools.groupby(slots)), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(ends)))

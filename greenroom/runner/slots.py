@@ -10,7 +10,7 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Sequences
 from greenroom.messages import ModelInfo, Plan
 
-INTEGERS, FLOATS = 3, 6
+INTEGERS, FLOATS = 4, 6
 
 
 def int32s(data: bytes, columns: int) -> np.ndarray:
@@ -32,7 +32,7 @@ class Slots:
             raise ConfigError("--max-num-seqs times --max-model-len must be under two billion; lower one of them")
         self.words = torch.from_numpy(np.zeros(size, np.int32)).to(device)  # numpy's pages are taken only when used
         seed, integers, floats, tables, tokens = self.words.split([width * self._count for width in widths])
-        self.computed, prompt_length, top_k = integers.view(INTEGERS, -1)
+        self.computed, prompt_length, top_k, self.adapters = integers.view(INTEGERS, -1)  # slots from 1; 0 is none
         self.block_tables = tables.view(groups, self._count, self._blocks).unbind()
         self.sequences = Sequences(
             tokens.view(self._count, -1), prompt_length, seed.view(torch.int64), top_k,
@@ -54,7 +54,7 @@ class Slots:
             )
             values += (
                 np.array([admission.seed], np.int64).view(np.int32),
-                np.array([admission.computed, admission.prompt_length, top_k], np.int32),
+                np.array([admission.computed, admission.prompt_length, top_k, admission.adapter_slot + 1], np.int32),
                 np.array([params.temperature, top_p, params.min_p, *penalties], np.float32).view(np.int32),
                 tokens,
             )
@@ -71,6 +71,9 @@ class Slots:
             places.append(self.token_place(slots) + positions)
             values.append(tokens)
         return places, values
+
+    def change(self, places: torch.Tensor, values: torch.Tensor) -> None:
+        self.words.index_put_([places], values)
 
     def token_place(self, slot: Any) -> Any:
         return self._tokens_at + slot * self._max_len

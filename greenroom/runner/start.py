@@ -2,6 +2,7 @@
 
 import re
 
+import msgspec
 import torch
 
 from greenroom.config import EngineConfig
@@ -24,9 +25,11 @@ def start_runner(
     if on_gpu:
         torch.cuda.set_device(kernels.device)
     try:
-        runner = Runner(
-            config, info, kernels, team, load_model(config, info, kernels, team, None if on_gpu else weights)
-        )
+        model, draft = load_model(config, info, kernels, team, None if on_gpu else weights), None
+        if info.draft:
+            sized = msgspec.structs.replace(info.draft, max_len=info.max_len, cache_groups=info.cache_groups)
+            draft = load_model(config.of_draft, sized, kernels, team, None)
+        runner = Runner(config, info, kernels, team, model, draft)
         warm_up(runner, config, info.max_len, every_shape=on_gpu)
     except RuntimeError as error:  # cuBLAS, graphs and loading a kernel each have their own way to say it
         if not (isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error))):

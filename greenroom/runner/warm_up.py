@@ -37,6 +37,6 @@ def _shapes(runner: Runner, config: EngineConfig, longest: int) -> list[list[int
 
     most_tokens = config.max_num_batched_tokens
     most_sequences = min(config.max_num_seqs, most_tokens)
-    decoding = sorted({*halves(most_sequences), *runner.graph_sizes()}, reverse=True)
+    decoding = sorted({*halves(most_sequences), *runner.passes.graph_sizes()}, reverse=True)
     prefills = [spread(most_tokens, most_sequences), *(spread(tokens, 1) for tokens in halves(most_tokens))]
     return [spread(min(size, most_sequences), size) for size in decoding] + prefills

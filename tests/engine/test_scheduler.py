@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.config import EngineConfig
+from greenroom.config import EngineConfig, Speculation
 from greenroom.engine.hashing import extend_hashes
 from greenroom.engine.scheduler import Scheduler
 from greenroom.engine.sizing import size_groups
+from greenroom.engine.speculation import Speculator
 from greenroom.messages import Attempt, CacheGroup, Result, Submit
 from greenroom.sampling import SamplingParams
 
@@ -48,7 +49,13 @@ class Worker:
         for group, slot, index, block in records(plan.blocks, 4):
             assert 0 < block < self.groups[group].blocks
             self.slots[slot].table[group, index] = block
-        entries = [(self.slots[slot], count, yields) for slot, count, yields in records(plan.entries, 3)]
+        for slot, done in records(plan.computed, 2):
+            assert self.slots[slot].done == done
+        for slot, position, token in records(plan.tokens, 3):  # a known token, or a draft after them
+            assert self.slots[slot].tokens[position:] in ([token], [])
+        entries = [
+            (self.slots[slot], count - max(0, yields - 1), yields) for slot, count, yields in records(plan.entries, 3)
+        ]
         self.steps.append([(state.id, count) for state, count, _ in entries])
         results, spans = [], []
         for state, count, yields in entries:
@@ -79,10 +86,18 @@ class Worker:
         return hash((self.salts[state.id], *state.tokens[: position + 1]))
 
 
+class Spendthrift(Speculator):
+    """Drafts all that it may."""
+
+    def allot(self, sequences, spare):
+        room = {one: one.max_length - len(one.tokens) - one.promised - 1 for one in sequences}
+        return +Counter({one: min(3, most) for one, most in room.items()})
+
+
 class Rank:
-    def __init__(self, groups, lookahead=0, depth=2, rng=None, **settings):
+    def __init__(self, groups, speculator=None, depth=2, rng=None, **settings):
         self.config = EngineConfig(model="", **settings)
-        self.scheduler, self.salts = Scheduler(self.config, groups, lookahead), {}
+        self.scheduler, self.salts = Scheduler(self.config, groups, speculator), {}
         self.worker = Worker(groups, self.salts, rng)
         self.depth, self.plans, self.clock = depth, deque(), itertools.count(1)
         self.expected, self.outputs, self.cached, self.finished = {}, {}, {}, []
@@ -154,7 +169,10 @@ def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed):
     }
     tokens = rng.choice([max_len, max_len + 50, 4 * max_len])
     groups, _ = size_groups(EngineConfig(model="", **settings), windows, [1] * len(windows), 10**6, tokens)
-    rank = Rank(groups, lookahead=rng.choice([0, 0, 3]), depth=rng.choice([1, 2, 3]), rng=rng, **settings)
+    speculator = rng.choice([None, None, Spendthrift(Speculation(model="draft"), 8), Spendthrift(Speculation(), 8)])
+    if not speculator or speculator.needs_tokens:
+        settings["pipeline_parallel_size"] = rng.choice([1, 1, 2, 3])
+    rank = Rank(groups, speculator, depth=rng.choice([1, 2, 3]), rng=rng, **settings)
     stems, aborted = [[rng.randrange(23) for _ in range(100)] for _ in range(2)], set()
     for _ in range(150):
         event = rng.choices(["add", "abort", "plan", "complete"], [1, 0.3, 6, 5])[0]
