@@ -13,13 +13,14 @@ from triton.runtime.jit import JITFunction
 
 from greenroom.kernels.gpu import TritonKernels
 from greenroom.kernels.gpu.target import Target
+from greenroom.kernels.gpu.weights import layout_of
 from greenroom.kernels.interface import Batch, Draws, Heads, Matrix, Norm, Sequences
 
 # An A100, an H100 and an MI300X.
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target("cuda", 108, 163 << 10, 80)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Target("cuda", 132, 227 << 10, 90)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Target("hip", 304, 64 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Target("cuda", 132, 227 << 10, 90, "e4m3fn")),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Target("hip", 304, 64 << 10, float8_units="e4m3fnuz")),
 }
 
 
@@ -91,17 +92,28 @@ def run_attention(kernels, heads, tokens, sequences, cache_dtype=None):
     return kernels.attend(kernels.rotate_and_store(qkv, heads, batch), heads, batch)
 
 
-def matrix(kernels, *shape, **options):
-    return Matrix(empty(*shape, dtype=kernels.dtype), *shape[-2:], **options)
+def matrix(kernels, *shape, coding=None, **options):
+    packed = empty(*shape, dtype=kernels.dtype)
+    if coding:
+        packed = empty(*shape[:-2], layout_of(coding, *shape[-2:]).size, dtype=torch.uint8)
+    return Matrix(packed, *shape[-2:], coding=coding, **options)
 
 
-def run_experts(kernels, tokens, experts=32, chosen=4, hidden=2880, inner=2880):
+def run_experts(kernels, tokens, experts=32, chosen=4, hidden=2880, inner=2880, coding=None):
     """The sizes are gpt-oss-20b's."""
     bias = empty(experts, 2 * inner)
-    up = matrix(kernels, experts, 2 * inner, hidden, bias=bias, activation="clamped_silu", gated=True)
+    up = matrix(kernels, experts, 2 * inner, hidden, coding=coding, bias=bias, activation="clamped_silu", gated=True)
     groups = kernels.group(indices(tokens, chosen), experts)
     pairs = kernels.grouped_linear(empty(tokens, hidden, dtype=kernels.dtype), up, groups)
-    kernels.mix(kernels.grouped_linear(pairs, matrix(kernels, experts, hidden, inner), groups), empty(tokens, chosen))
+    down = matrix(kernels, experts, hidden, inner, coding=coding)
+    kernels.mix(kernels.grouped_linear(pairs, down, groups), empty(tokens, chosen))
+
+
+def run_adapters(kernels, tokens, rank, adapters=8, hidden=4096, outputs=6144):
+    x, groups = empty(tokens, hidden, dtype=kernels.dtype), kernels.group(indices(tokens, 1), adapters)
+    inner = kernels.grouped_linear(x, matrix(kernels, adapters, rank, hidden), groups)
+    addend = kernels.grouped_linear(inner, matrix(kernels, adapters, outputs, rank), groups)
+    kernels.linear(x, matrix(kernels, outputs, hidden), addend)
 
 
 def run_sampler(kernels, rows, size):

@@ -63,7 +63,10 @@ class OnDevice:
         from greenroom.kernels.gpu import TritonKernels
 
         self.inner = TritonKernels(DEVICE, dtype, batch_invariant)
-        self.pack, self.new_cache = self.inner.pack, self.inner.new_cache
+        # FP8 units round the activations, as the reference does not. Their own tests turn them on.
+        self.inner.target = self.inner.target._replace(float8_units=None)
+        self.pack, self.pack_quantized = self.inner.pack, self.inner.pack_quantized
+        self.new_cache = self.inner.new_cache
 
     def __getattr__(self, name):
         def call(*arguments):

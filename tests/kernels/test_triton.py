@@ -15,7 +15,7 @@ from greenroom.kernels import reference as definitions
 from greenroom.kernels.gpu import TritonKernels, attention, float8, matmul, sampler
 from greenroom.kernels.gpu.launch import kernel
 from greenroom.kernels.interface import Heads, Matrix, Norm
-from tests.kernels.conftest import assert_close_but_for_rounding
+from tests.kernels.conftest import assert_close_but_for_rounding, rounding_of
 from tests.kernels.offline_gpu import GPUS
 from tests.kernels.on_device import DEVICE, moved
 from tests.kernels.test_attention import SHORT_LENGTHS, SHORT_STEPS, check_steps
@@ -73,6 +73,53 @@ def test_a_prompt_is_found_behind_hundreds_of_sequences(kernels, reference, atte
     queries, launch = [layer.store(spans) for layer in layers][1], attention._attend
     with mock.patch.object(attention, "_attend", lambda grid, *a, **k: grid[0] >= 301 or launch(grid, *a, **k)):
         assert_close(*(layer.attend(queries, spans)[300:] for layer in layers))
+
+
+@pytest.mark.parametrize(("layout", "window"), [((10, 2, 24), 0), ((2, 1, 32), 66)], ids=str)
+def test_sequences_with_a_draft_have_their_keys_split(
+    kernels, reference, attention_layer, back_end, dtype, layout, window
+):
+    """Drafts cross into a new tile of keys, and one fills two programs. Nine tokens count as a prompt."""
+    spans = {0: range(188, 196), 1: range(63, 65), 2: range(9)}
+    layers = [attention_layer(k, dtype, [196, 65, 9], *layout, 16, window) for k in (kernels, reference)]
+    for layer in layers:
+        layer.store({0: range(188), 1: range(63)})
+    check_steps(*layers, [spans], dtype)
+    queries = layers[0].store(spans)
+    with mock.patch.object(attention, "_attend", wraps=attention._attend) as launch:
+        alone = layers[0].attend(queries[:8], {0: spans[0]})
+    assert [call.args[0][1] > 1 for call in launch.call_args_list] == [True]
+    if back_end == "triton-invariant":
+        assert_same_bits(layers[0].attend(queries, spans)[:8], alone)
+        with mock.patch.object(attention, "_MOST_SPLIT_TOKENS", 1):
+            assert_same_bits(layers[0].attend(queries[:8], {0: spans[0]}), alone)
+
+
+@pytest.mark.parametrize(("rank", "tokens"), [(8, 1), (24, 150), (64, 9)])
+def test_adapters_as_experts(kernels, reference, matrix_of, dtype, rank, tokens):
+    """Most rows have no adapter. The tiles are a GPU's, and so wider and deeper than the rank."""
+    x, base = problem(tokens, 72, 272, dtype)
+    down, up = (
+        problem(1, 3 * outputs, inputs, dtype)[1].view(3, outputs, inputs)
+        for outputs, inputs in [(rank, 272), (72, rank)]
+    )
+    choices = torch.randint(-9, 3, (tokens, 1)).clamp(min=-1).int()
+    choices[0] = 2
+    if DEVICE == "cpu":
+        kernels.inner.target = GPUS["sm_90"][1]
+
+    def through(x, weight):
+        actual, expected = (
+            k.grouped_linear(x, matrix_of(k, weight), k.group(choices, 3)) for k in (kernels, reference)
+        )
+        assert_close_but_for_rounding(actual, expected, **FLOAT32_ROUNDING)
+        assert not actual[choices[:, 0] < 0].any()
+        return actual
+
+    addend = through(through(x, down).float(), up)
+    actual, expected = (k.linear(x, matrix_of(k, base), addend) for k in (kernels, reference))
+    # cuBLAS rounds the product before the addend is added.
+    assert_close_but_for_rounding(actual, expected, 1e-5, 1e-5 + rounding_of(actual) * (expected - addend).abs().max())
 
 
 def test_padding_touches_only_the_null_block(kernels, attention_layer, dtype):

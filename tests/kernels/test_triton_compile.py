@@ -4,6 +4,8 @@ import os
 import random
 import re
 import subprocess
+import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -12,6 +14,7 @@ import torch
 import triton
 
 from greenroom.kernels.interface import Heads
+from greenroom.kernels.quantized import Coding
 from tests.kernels.offline_gpu import (
     GPUS,
     LLAMA_1B,
@@ -21,6 +24,7 @@ from tests.kernels.offline_gpu import (
     kernels_for,
     launches_on,
     matrix,
+    run_adapters,
     run_attention,
     run_experts,
     run_llama,
@@ -31,6 +35,11 @@ KERNELS = {
     "_forbid", "_penalize", "_summarize", "_choose", "_tally", "_score",
 }  # fmt: skip
 MOST_SPILLED_BYTES = 128  # for each thread
+CODINGS = [
+    Coding("int4", 128, zeros=True), Coding("fp8"), Coding("int8"), Coding("fp4", 16, torch.float32),
+    Coding("fp8", 128, torch.float32),
+]  # fmt: skip
+MORE_CODINGS = [Coding("int4", 32, torch.bfloat16), Coding("int8", 16, torch.float32, zeros=True), Coding("fp8", 32)]
 
 
 def run_every_kind_of_layer(kernels):
@@ -44,6 +53,8 @@ def run_every_kind_of_layer(kernels):
     run_attention(kernels, Heads(128, 1, 576, 0.1, latent=True, rotations=empty(9, 64)), 2048, 3)
     if os.environ.get("ALL_KERNEL_CASES"):
         run_other_families(kernels)
+        for tokens, rank in product((1, 8192), (8, 64)):
+            run_adapters(kernels, tokens, rank)
     run_attention(kernels, Heads(32, 8, 128, 0.1), 3, 3, torch.float8_e4m3fn)
 
 
@@ -75,14 +86,31 @@ def one_for_each_tile(launches):
 
 
 def cuobjdump(compiled, option, folder):
-    (folder / "cubin").write_bytes(compiled.asm["cubin"])
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, folder / "cubin"], text=True)
+    (cubin := folder / str(threading.get_ident())).write_bytes(compiled.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin], text=True)
 
 
 def spilled_bytes(compiled, folder):
     if "amdgcn" in compiled.asm:
         return 4 * int(re.search(r"\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])[1])
     return int(re.search(r"STACK:(\d+)", cuobjdump(compiled, "-res-usage", folder))[1])
+
+
+def compile_to_fit(launches, gpu, folder):
+    """Each one's Triton IR and assembly. PTX stands in for the machine's code, but where there are warp groups."""
+
+    def check(launch):
+        compiled = launch.compile()
+        assert compiled.metadata.shared <= GPUS[gpu][1].shared_bytes, launch
+        assert spilled_bytes(compiled, folder) <= MOST_SPILLED_BYTES, launch
+        code = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
+        if "wgmma" in code:
+            code = cuobjdump(compiled, "-sass", folder)
+            assert code.count("WARPGROUP.DEPBAR") < code.count("GMMA."), f"each product waits in {launch}"
+        return compiled.asm["ttgir"] + code
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(check, launches))
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -92,13 +120,37 @@ def test_every_kernel_compiles_and_fits(gpu, tmp_path):
             run_every_kind_of_layer(kernels_for(gpu, batch_invariant))
     chosen = one_for_each_tile(launches.values())
     assert {launch.name for launch in chosen} == KERNELS
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for launch, compiled in zip(chosen, pool.map(lambda launch: launch.compile(), chosen), strict=True):
-            assert compiled.metadata.shared <= GPUS[gpu][1].shared_bytes, launch
-            assert spilled_bytes(compiled, tmp_path) <= MOST_SPILLED_BYTES, launch
-            if "wgmma" in compiled.asm.get("ptx", ""):
-                code = cuobjdump(compiled, "-sass", tmp_path)
-                assert code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), f"each product waits in {launch}"
+    compile_to_fit(chosen, gpu, tmp_path)
+
+
+def run_quantized(kernels):
+    """Llama-3.1-8B's shapes, with one coding for each or all of them, and gpt-oss's experts."""
+    shapes = [(1, 4096, 14336), (1, 28672, 4096), (64, 6144, 4096), (8192, 28672, 4096), (8192, 4096, 14336)]
+    cases = zip(CODINGS, shapes, strict=True)
+    if os.environ.get("ALL_KERNEL_CASES"):
+        cases = product(CODINGS + MORE_CODINGS, [*shapes, (64, 28672, 4096), (256, 4096, 4096), (1, 1024, 4096)])
+    for coding, (rows, outputs, inputs) in cases:
+        weight = matrix(kernels, outputs, inputs, coding=coding, gated=outputs == 28672)
+        kernels.linear(empty(rows, inputs, dtype=kernels.dtype), weight)
+    kernels.embed(indices(1), matrix(kernels, 128_256, 4096, coding=CODINGS[0]))
+    for tokens in (1, 8192) if os.environ.get("ALL_KERNEL_CASES") else (1,):
+        run_experts(kernels, tokens, coding=Coding("fp4", 32, torch.bfloat16))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_quantized_products_fit_and_use_the_fp8_units(gpu, tmp_path):
+    """Under --batch-invariant, all tiles must also hand one kind of instruction their inputs in one order."""
+    with launches_on(gpu) as launches:
+        run_quantized(kernels_for(gpu, True))
+        invariant, orders = set(launches), defaultdict(set)
+        run_quantized(kernels_for(gpu, False))
+    for (key, launch), code in zip(launches.items(), compile_to_fit(launches.values(), gpu, tmp_path), strict=True):
+        if launch.name == "_multiply":
+            narrow = launch.constants["LAYOUT"].kind == "fp8" and gpu != "sm_80"
+            assert bool(re.search(r"QGMMA\S+E4M3\.E4M3|v_mfma\S+fp8_fp8", code)) == narrow, launch
+            if key in invariant:
+                orders[narrow].add(frozenset(re.findall(r"[HQ]GMMA|mma\.sync\S+|v_mfma\w+|kWidth = \d+", code)))
+    assert {len(each) for each in orders.values()} == {1}, orders
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -109,6 +161,8 @@ def test_no_step_needs_a_kernel_that_the_warm_up_did_not(batch_invariant):
     def step(tokens, sequences):
         run_llama(kernels, LLAMA_8B, tokens, sequences)
         run_experts(kernels, tokens, experts=60, chosen=6)
+        for coding in CODINGS[:2]:
+            kernels.linear(empty(tokens, 4096, dtype=kernels.dtype), matrix(kernels, 6144, 4096, coding=coding))
 
     with launches_on("sm_90") as launches:
         for halvings in range(most_tokens.bit_length()):

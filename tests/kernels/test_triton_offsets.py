@@ -7,7 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from greenroom.kernels.gpu import TritonKernels, epilogue, launch
+from greenroom.kernels.gpu.weights import layout_of
 from greenroom.kernels.interface import Batch, Groups, Heads, Matrix, Norm
+from greenroom.kernels.quantized import Coding
 from tests.kernels.conftest import assert_close_but_for_rounding, draws_of
 from tests.kernels.on_device import DEVICE, moved
 
@@ -70,6 +72,18 @@ def test_product(kernels, rows, outputs, inputs):
     x, weight = torch.randint(-3, 4, (2, 1, inputs)).half()
     actual = kernels.linear(ending_in(x, rows), Matrix(ending_in(weight, outputs), outputs, inputs))
     assert actual[-1, -1].item() == (x.float() @ weight.float().T).item() != 0
+
+
+def test_the_last_row_of_a_quantized_weight_and_its_scales(kernels):
+    """Whatever the other rows' bytes are, only their own results can be NaN."""
+    coding, x = Coding("int8", WIDTH, torch.float32, zeros=True), torch.randint(-1, 2, (1, WIDTH)).half()
+    layout, codes = layout_of(coding, ROWS, WIDTH), torch.randint(4, (WIDTH,))
+    packed = torch.empty(layout.size, dtype=torch.uint8, device=DEVICE)
+    packed[: layout.row_scales][-WIDTH:], packed[layout.zeros + ROWS - 1] = codes, 1
+    packed[layout.row_scales :].view(torch.float32)[ROWS - 1] = 4
+    packed[layout.scales :].view(torch.float32)[ROWS - 1] = 0.5
+    actual = kernels.linear(x.to(DEVICE), Matrix(packed, ROWS, WIDTH, coding=coding))
+    assert actual[0, -1].item() == 2 * (x * (codes - 1)).sum() != 0
 
 
 def test_the_last_expert(kernels):

@@ -23,6 +23,7 @@ from greenroom.kernels.gpu.target import Target, Tile
 from greenroom.kernels.interface import Batch, Heads
 
 _MOST_LANES = 32
+_MOST_SPLIT_TOKENS = 8  # new ones, in a sequence whose lanes get their own programs: a token and its draft
 _PROGRAMS_PER_PROCESSOR = 4
 
 
@@ -103,7 +104,7 @@ def _join_parts(one: tl.tuple, other: tl.tuple) -> tuple:
 @kernel("out", "parts", "queries", "cache")
 def _attend(
     out: tl.tensor, parts: tl.tensor, queries: tl.tensor, sinks: tl.tensor,
-    starts: tl.tensor, sequences: tl.tensor, decoding: tl.tensor,
+    starts: tl.tensor, sequences: tl.tensor, decoding: tl.tensor, few: tl.tensor,
     cache: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     STORED_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD_SIZE: tl.constexpr,
@@ -111,20 +112,20 @@ def _attend(
     FIXED_LANES: tl.constexpr, CONVERTS_FLOAT8: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """If `decoding`, for the sequences that have one token, and otherwise for the rest."""
+    """If `decoding`, for the sequences that have at most `few` tokens, and otherwise for the rest."""
     group: tl.constexpr = HEADS // KV_HEADS
     dtype: tl.constexpr = queries.dtype.element_ty
     # A prompt's later rows see more keys, so they start first.
     piece, kv_head = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS, tl.program_id(0) % KV_HEADS
     if decoding != 0:
-        sequence, first_row = piece // tl.cdiv(group, ROWS), piece % tl.cdiv(group, ROWS) * ROWS
+        sequence, first_row = piece // tl.cdiv(few * group, ROWS), piece % tl.cdiv(few * group, ROWS) * ROWS
     else:
-        sequence, first_row = locate_piece(starts, sequences, piece, group, ROWS, 2)
+        sequence, first_row = locate_piece(starts, sequences, piece, group, ROWS, few + 1)
     if sequence >= sequences:
         return
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
-    if (decoding != 0) & (count != 1):
+    if (decoding != 0) & ((count > few) | (first_row >= count * group)):
         return
 
     origin, blocks = tl.load(positions + start), table + tl.load(slots + start).to(tl.int64) * table_stride
@@ -203,7 +204,7 @@ def _attend(
         peak, total, front, back = _join_parts(earlier, (peak, total, front, back))
 
     if split:
-        part = part_of(parts, sequence, lanes, lane, heads, HEADS, HEAD_SIZE)
+        part = part_of(parts, sequence * few + rows // group, lanes, lane, heads, HEADS, HEAD_SIZE)
         _store_heads(part, live, front, 0, HEAD_SIZE)
         if BACK:
             _store_heads(part, live, back, FRONT, HEAD_SIZE)
@@ -226,26 +227,28 @@ def attend(target: Target, queries: Tensor, heads: Heads, batch: Batch, invarian
     else:
         fixed_lanes = 0
         lanes = min(_MOST_LANES, ceil_div(_PROGRAMS_PER_PROCESSOR * target.processors, sequences * per_token))
-    shape = sequences if lanes > 1 else 1, lanes, heads.heads, head_size + PART_EXTRA.value
+    longest = tokens - sequences + 1  # that a sequence can be
+    few = min(longest, _MOST_SPLIT_TOKENS if lanes > 1 else 1)
+    shape = sequences * few if lanes > 1 else 1, lanes, heads.heads, head_size + PART_EXTRA.value
     parts = queries.new_empty(shape, dtype=torch.float32)
 
     def launch(grid: tuple[int, int], decoding: int, tile: Tile) -> None:
         _attend(
-            grid, out, parts, queries, heads.sinks, batch.starts, sequences, decoding, *paging(heads, batch),
+            grid, out, parts, queries, heads.sinks, batch.starts, sequences, decoding, few, *paging(heads, batch),
             heads.scale, heads.softcap, heads.window, heads.chunked, heads.causal, fixed_lanes, target.converts_float8,
             tile.rows, tile.columns, *_head_parts(head_size), **tile.options(target),
         )  # fmt: skip
 
-    if tokens > sequences:
+    if longest > few:
         prompts = min(sequences, tokens - sequences)
         launch((((tokens - sequences + prompts) * group // wide.rows + prompts) * heads.kv_heads, 1), 0, wide)
-    if tokens == 1 or sequences > 1:
-        launch((sequences * per_token, lanes), 1, narrow)
+    if tokens == few or sequences > 1:
+        launch((sequences * heads.kv_heads * ceil_div(few * group, narrow.rows), lanes), 1, narrow)
         if lanes > 1:
             padded = power_of_two(head_size)
             rows = target.rows_of(padded, 128)
             join_lanes(
-                (sequences, ceil_div(heads.heads, rows)), out, parts, heads.sinks, batch.positions, batch.starts, lanes,
-                heads.heads, head_size, narrow.columns, rows, padded,
+                (sequences * few, ceil_div(heads.heads, rows)), out, parts, heads.sinks, batch.positions, batch.starts,
+                lanes, few, heads.heads, head_size, narrow.columns, rows, padded,
             )  # fmt: skip
     return out

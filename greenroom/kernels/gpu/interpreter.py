@@ -11,8 +11,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime.jit import JITFunction
+
+_FLOAT8_TYPES = {"fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
 
 
 @cache
@@ -26,10 +29,15 @@ def _call_helper(helper: Any, *arguments: Any, **named: Any) -> Any:
     return _interpreted(helper.fn).rewrite()(*arguments, **named)
 
 
+def _as_float32(operand: Any) -> np.ndarray:
+    if kind := _FLOAT8_TYPES.get(operand.dtype.scalar.name):
+        return torch.tensor(np.ascontiguousarray(operand.data)).view(kind).float().numpy()
+    return np.ascontiguousarray(operand.data, np.float32)
+
+
 def _dot(left: Any, right: Any, total: Any, *_: Any) -> Any:
     """In numpy's BLAS, a row's order of summing depends on its place in the tile. Here, as on a GPU, it does not."""
-    operands = (np.ascontiguousarray(each.data, np.float32) for each in (left, right))
-    return type(total)(np.einsum("ik,kj->ij", *operands) + total.data, total.dtype.scalar)
+    return type(total)(np.einsum("ik,kj->ij", _as_float32(left), _as_float32(right)) + total.data, total.dtype.scalar)
 
 
 def interpret(function: Callable[..., None], grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:

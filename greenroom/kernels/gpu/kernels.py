@@ -9,7 +9,9 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.gpu import adjust, attention, cache, epilogue, graphs, matmul, sampler, scores, stream
 from greenroom.kernels.gpu import experts as routing
 from greenroom.kernels.gpu.target import target_of
+from greenroom.kernels.gpu.weights import pack_quantized
 from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
+from greenroom.kernels.quantized import Quantized
 
 
 def _dense(*tensors: Tensor | None) -> None:
@@ -47,17 +49,20 @@ class TritonKernels(Kernels):
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return weight.to(self.device).contiguous()
 
+    def pack_quantized(self, weight: Quantized, gated: bool = False) -> Tensor:
+        return pack_quantized(weight, self.device)
+
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         _dense(ids)
         return stream.embed(ids, matrix)
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         _dense(addend)
-        x, dtype = self._operand(x, matrix)
+        x, dtype = self._operand(matrix.arranged(x), matrix)
         widened = dtype is float32 and x.dtype is not float32
         # Only for cuBLAS does torch promise a float32 product of 16-bit operands.
-        if self.batch_invariant or (widened and self.target.backend != "cuda"):
-            return matmul.multiply(self.target, x, matrix, addend, None, dtype)
+        if self.batch_invariant or matrix.coding or (widened and self.target.backend != "cuda"):
+            return matmul.multiply(self.target, x, matrix, addend, None, dtype, self.batch_invariant)
         product = torch.mm(x, matrix.packed.T, out_dtype=float32) if widened else torch.mm(x, matrix.packed.T)
         return epilogue.activate(product, matrix, addend, dtype)
 
@@ -66,15 +71,15 @@ class TritonKernels(Kernels):
         return routing.group(choices, experts)
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
-        x, dtype = self._operand(x, matrix)
-        return matmul.multiply(self.target, x, matrix, None, groups, dtype)
+        x, dtype = self._operand(matrix.arranged(x, groups), matrix)
+        return matmul.multiply(self.target, x, matrix, None, groups, dtype, self.batch_invariant)
 
     def _operand(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, torch.dtype]:
-        """`x` in the weight's type, and the type of the result."""
+        """`x` in the weight's type, or ours if that is quantized, and the type of the result."""
         _dense(x)
         if x.shape[1] != matrix.inputs:
             raise ValueError(f"The matrix takes {matrix.inputs} inputs, not {x.shape[1]}.")
-        return x.to(matrix.packed.dtype), float32 if matrix.float32 else self.dtype
+        return x.to(self.dtype if matrix.coding else matrix.packed.dtype), float32 if matrix.float32 else self.dtype
 
     def mix(self, pairs: Tensor, weights: Tensor) -> Tensor:
         _dense(pairs, weights)

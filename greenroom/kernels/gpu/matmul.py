@@ -2,19 +2,31 @@
 
 A result is one running sum over the inputs, first to last, which no tile shape splits or reorders. So its bits do
 not depend on the other rows.
+
+Quantized weights are widened to the activations' type. For the FP8 units, the activations are narrowed instead.
 """
 
 from functools import cache
+from math import gcd
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from greenroom.kernels.gpu import float8
 from greenroom.kernels.gpu.epilogue import store_activated
 from greenroom.kernels.gpu.launch import ceil_div, kernel, power_of_two
 from greenroom.kernels.gpu.pieces import locate_piece
 from greenroom.kernels.gpu.target import Target, Tile
+from greenroom.kernels.gpu.weights import (
+    Layout,
+    layout_of,
+    load_columns,
+    load_row_scales,
+    load_scales,
+    load_stored,
+    load_weights,
+)
 from greenroom.kernels.interface import Groups, Matrix
 
 # For 16-bit weights, best first. Narrow tiles are deep, to keep enough bytes on their way from memory.
@@ -28,6 +40,18 @@ _TILES = (
     Tile(16, 32, 256, 4, 5),
     Tile(16, 16, 256, 2, 5),
 )
+# For quantized weights, which pass through registers on their way to 16 bits.
+_WIDENING_TILES = (
+    Tile(128, 128, 64, 8, 4),
+    Tile(128, 64, 64, 4, 4),
+    Tile(64, 64, 128, 4, 4),
+    Tile(64, 32, 128, 4, 4),
+    Tile(16, 64, 128, 4, 5),
+    Tile(16, 32, 256, 4, 6),
+    Tile(16, 16, 256, 2, 6),
+)
+# For the FP8 units. An H100 has them only for 64 rows and more. The depth decides a sum's bits, so there is only one.
+_FLOAT8_TILES = (Tile(128, 128, 128, 8, 4), Tile(64, 64, 128, 4, 6), Tile(64, 32, 128, 4, 8))
 # Without tensor cores, larger tiles run out of registers.
 _FLOAT32_TILES = (Tile(64, 64, 16, 4, 3), Tile(16, 32, 32, 4, 4))
 # The interpreter's order of summing follows the tile's shape, and its time the number of programs.
@@ -36,42 +60,41 @@ _BUSY_EXPERTS = 8  # how many to count on, since only the device knows
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weight together, and so share its trip to the L2 cache
 
 
+def _float8_depth(target: Target, layout: Layout, dtype: torch.dtype) -> int:
+    """The inputs that the FP8 units sum at a time, or 0 if they are not used. They take no fewer than 32."""
+    depth = gcd(layout.group, _FLOAT8_TILES[0].depth)
+    return depth if layout.kind == "fp8" and target.float8_units and dtype.itemsize == 2 and depth >= 32 else 0
+
+
 @cache
-def _choose_tile(target: Target, itemsize: int, rows: int, columns: int) -> Tile:
+def _choose_tile(target: Target, itemsize: int, bits: int, rows: int, columns: int, invariant: bool) -> Tile:
     """The best tile that the rows fill, and of which there are enough to occupy the device."""
     if target.backend == "interpreter":
         return _INTERPRETER_TILE
-    for tile in _FLOAT32_TILES if itemsize == 4 else _TILES:
-        room = target.shared_bytes // ((tile.rows + tile.columns) * tile.depth * itemsize)
-        programs = rows // tile.rows * ceil_div(columns, tile.columns)
+    tiles: tuple[Tile, ...] = _TILES if bits == 16 else _WIDENING_TILES
+    tiles = {1: _FLOAT8_TILES, 2: tiles, 4: _FLOAT32_TILES}[itemsize]
+    if invariant and tiles is _WIDENING_TILES and target.capability >= 90:
+        # Fewer rows get another instruction, for which Triton reorders the inputs of unpacked weights.
+        tiles = tuple(tile for tile in tiles if tile.rows >= 64)
+    for tile in tiles:
+        widened = tile.columns * itemsize if bits < 8 * itemsize else 0
+        stage = tile.rows * itemsize + tile.columns * bits // 8
+        room = (target.shared_bytes // tile.depth - widened) // stage
+        programs = max(rows, tiles[-1].rows) // tile.rows * ceil_div(columns, tile.columns)
         if room >= 2 and programs >= 0.9 * target.processors:
             break
     return tile._replace(stages=2 if target.backend == "hip" else min(tile.stages, room))
 
 
-@triton.jit
-def _load_columns(rows: tl.tensor, live: tl.tensor, at: tl.tensor, INPUTS: tl.constexpr,
-                  DEPTH: tl.constexpr) -> tl.tensor:  # fmt: skip
-    inputs = at + tl.arange(0, DEPTH)[None, :]
-    if INPUTS % DEPTH != 0:
-        live &= inputs < INPUTS
-    return tl.load(rows + inputs, live, 0.0)
-
-
-@triton.jit
-def _load_weights(weights: tl.tensor, outputs: tl.tensor, live: tl.tensor, at: tl.tensor, INPUTS: tl.constexpr,
-                  DEPTH: tl.constexpr) -> tl.tensor:  # fmt: skip
-    """[outputs, DEPTH] weights from input `at` on, in the activations' type. Only this knows how they are stored."""
-    return _load_columns(weights + outputs[:, None] * INPUTS, live[:, None], at, INPUTS, DEPTH)
-
-
 @kernel("out", "x", "weights", "bias", "addend")
 def _multiply(
-    out: tl.tensor, x: tl.tensor, weights: tl.tensor, bias: tl.tensor, addend: tl.tensor,
+    out: tl.tensor, x: tl.tensor, x_scales: tl.tensor, weights: tl.tensor, bias: tl.tensor, addend: tl.tensor,
     order: tl.tensor, starts: tl.tensor, row_count: tl.tensor, pieces: tl.tensor,
-    EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr, LAYOUT: tl.constexpr, WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, FNUZ: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `x_scales`, `x` is in float8, as the weights are."""
     halves: tl.constexpr = 2 if GATED else 1
     span: tl.constexpr = COLUMNS // halves
     band_programs: tl.constexpr = _BAND * ((WIDTH + span - 1) // span)
@@ -81,9 +104,9 @@ def _multiply(
     columns = first_column + tl.arange(0, span)[None, :]
 
     # A gate and its partner are neighbours in the tile, so that one thread gets both.
-    each = tl.arange(0, COLUMNS)
+    each = tl.arange(0, COLUMNS)[:, None]
     live_outputs = first_column + each // halves < WIDTH
-    outputs = (first_column + each // halves + each % halves * WIDTH).to(tl.int64)
+    outputs = first_column + each // halves + each % halves * WIDTH
     if order is None:
         rows = piece * ROWS + tl.arange(0, ROWS)[:, None]
         live_rows = rows < row_count
@@ -97,16 +120,34 @@ def _multiply(
         if expert == EXPERTS:
             tl.store(out + rows.to(tl.int64) * WIDTH + columns, 0.0, live_rows & (columns < WIDTH))
             return
-        outputs += expert * (halves * WIDTH)
+        weights += expert.to(tl.int64) * (LAYOUT.size * 8 // weights.dtype.element_ty.primitive_bitwidth)
         if bias is not None:
             bias += expert * (halves * WIDTH)
 
-    x_rows = x + (rows // FAN_OUT).to(tl.int64) * INPUTS
+    if x_scales is not None:
+        x = x.to(tl.pointer_type(tl.float8e4b8 if FNUZ else tl.float8e4nv))
+    x_rows = x + (rows // FAN_OUT).to(tl.int64) * LAYOUT.inputs
+    row_scales = load_row_scales(weights, outputs, live_outputs, LAYOUT) if LAYOUT.row_scales else 1.0
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for at in range(0, INPUTS, DEPTH):
-        left = _load_columns(x_rows, live_rows, at, INPUTS, DEPTH)
-        right = _load_weights(weights, outputs, live_outputs, at, INPUTS, DEPTH)
-        total = tl.dot(left, tl.trans(right), total, input_precision="ieee")
+    # With the stages named here, Triton also fetches ahead what does not go into the `dot`.
+    for step in tl.range((LAYOUT.inputs + DEPTH - 1) // DEPTH, num_stages=STAGES):
+        left = load_columns(x_rows, live_rows, step * DEPTH, LAYOUT.inputs, DEPTH)
+        if x_scales is None:
+            # A group's weights get their row's scale too before they are rounded, or float16 might not hold them.
+            right = load_weights(weights, outputs, live_outputs, step, row_scales, LAYOUT, DEPTH)
+            total = tl.dot(left, tl.trans(right.to(left.dtype)), total, input_precision="ieee")
+        else:
+            right = load_stored(weights, outputs, live_outputs, step, LAYOUT, DEPTH, left.dtype)
+            scales = 1.0
+            if LAYOUT.group:
+                places = step * DEPTH // LAYOUT.group * LAYOUT.outputs + outputs
+                scales = tl.trans(load_scales(weights, places, live_outputs, LAYOUT))
+            # An H100's FP8 units keep too few bits for a long sum. Triton would hand them back a plain addition.
+            total = tl.fma(tl.dot(left, tl.trans(right)), scales, total)
+    if x_scales is not None:  # e4m3fnuz read each operand as half of itself
+        total *= tl.load(x_scales + rows // FAN_OUT, live_rows, 0.0) * tl.trans(row_scales * (4.0 if FNUZ else 1.0))
+    elif LAYOUT.row_scales and not LAYOUT.group:
+        total *= tl.trans(row_scales)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS, span, 2)))
     else:
@@ -115,19 +156,29 @@ def _multiply(
 
 
 def multiply(
-    target: Target, x: Tensor, matrix: Matrix, addend: Tensor | None, groups: Groups | None, dtype: torch.dtype
+    target: Target,
+    x: Tensor,
+    matrix: Matrix,
+    addend: Tensor | None,
+    groups: Groups | None,
+    dtype: torch.dtype,
+    invariant: bool,
 ) -> Tensor:
     """The tile changes only where the rows for each expert pass a power of two."""
     order, starts = groups or (None, None)
     rows, experts = (x.shape[0], 1) if order is None else (order.shape[0], matrix.packed.shape[0])
     share = max(16, power_of_two(ceil_div(rows, experts)))
-    tile = _choose_tile(target, x.itemsize, share, matrix.outputs * min(experts, _BUSY_EXPERTS))
+    layout = layout_of(matrix.coding or matrix.packed.dtype, matrix.outputs, matrix.inputs)
+    depth = _float8_depth(target, layout, x.dtype)
+    x, x_scales = float8.quantize_rows(x) if depth else (x, None)
+    tile = _choose_tile(target, x.itemsize, layout.bits, share, matrix.outputs * min(experts, _BUSY_EXPERTS), invariant)
     pieces = ceil_div(rows, tile.rows) if order is None else min(rows, rows // tile.rows + experts + 1)
     out = x.new_empty((rows, matrix.width), dtype=dtype)
     _multiply(
         (pieces * ceil_div(matrix.outputs, tile.columns),),
-        out, x, matrix.packed, matrix.bias, addend, order, starts, rows, pieces,
-        experts, rows // x.shape[0], matrix.inputs, matrix.width, matrix.activation, matrix.gated,
-        tile.rows, tile.columns, tile.depth, **tile.options(target),
+        out, x, x_scales, matrix.packed, matrix.bias, addend, order, starts, rows, pieces,
+        experts, rows // x.shape[0], layout, matrix.width, matrix.activation, matrix.gated,
+        target.float8_units == "e4m3fnuz", tile.rows, tile.columns, depth or tile.depth, tile.stages,
+        **tile.options(target),
     )  # fmt: skip
     return out

@@ -16,9 +16,9 @@ _UNROLLED = tl.constexpr(8)  # parts whose loads are in flight together
 
 
 @triton.jit
-def part_of(parts: tl.tensor, sequence: tl.tensor, lanes: tl.tensor, lane: tl.tensor, heads: tl.tensor,
+def part_of(parts: tl.tensor, place: tl.tensor, lanes: tl.tensor, lane: tl.tensor, heads: tl.tensor,
             HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr) -> tl.tensor:  # fmt: skip
-    return parts + ((sequence * lanes + lane) * HEADS + heads) * (HEAD_SIZE + PART_EXTRA)
+    return parts + ((place * lanes + lane) * HEADS + heads) * (HEAD_SIZE + PART_EXTRA)
 
 
 @triton.jit
@@ -42,13 +42,15 @@ def normalize(peak: tl.tensor, total: tl.tensor, values: tl.tensor, sinks: tl.te
 
 @kernel("out", "parts")
 def join_lanes(
-    out: tl.tensor, parts: tl.tensor, sinks: tl.tensor, positions: tl.tensor, starts: tl.tensor, lanes: tl.tensor,
+    out: tl.tensor, parts: tl.tensor, sinks: tl.tensor, positions: tl.tensor, starts: tl.tensor,
+    lanes: tl.tensor, few: tl.tensor,
     HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finish the sequences that have one token, from their [sequences, lanes, heads] parts."""
-    sequence = tl.program_id(0)
-    token = tl.load(starts + sequence)
-    if tl.load(starts + sequence + 1) != token + 1:
+    """Finish the sequences that have at most `few` tokens, from their [sequences, few, lanes, heads] parts."""
+    place = tl.program_id(0)
+    start, end = tl.load(starts + place // few), tl.load(starts + place // few + 1)
+    token = start + place % few
+    if (end - start > few) | (token >= end):
         return
     heads = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), HEADS - 1)
     columns = tl.arange(0, PADDED)[None, :]
@@ -58,7 +60,7 @@ def join_lanes(
     for first in range(0, written, _UNROLLED):
         for offset in tl.static_range(_UNROLLED):
             lane = tl.full((ROWS,), offset, tl.int32) + first
-            part, live = part_of(parts, sequence, lanes, lane, heads, HEADS, HEAD_SIZE), lane < written
+            part, live = part_of(parts, place, lanes, lane, heads, HEADS, HEAD_SIZE), lane < written
             peak, total, values = join(
                 peak, total, values,
                 tl.load(part + HEAD_SIZE, live, NO_PEAK), tl.load(part + HEAD_SIZE + 1, live, 0.0),

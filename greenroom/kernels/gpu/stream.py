@@ -5,24 +5,30 @@ import triton.language as tl
 from torch import Tensor
 
 from greenroom.kernels.gpu.launch import kernel, power_of_two
+from greenroom.kernels.gpu.weights import layout_of, load_row_scales, load_weights
 from greenroom.kernels.interface import Matrix, Norm
 
 
 def _row_options(width: int) -> dict[str, int]:
-    padded = power_of_two(width)
+    padded = max(8, power_of_two(width))  # a word may hold eight weights
     return {"WIDTH": width, "PADDED": padded, "num_warps": min(16, max(1, padded // 512))}
 
 
 @kernel("out", "weights")
-def _embed(out: tl.tensor, ids: tl.tensor, weights: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    row = tl.load(weights + tl.load(ids + token).to(tl.int64) * WIDTH + columns, columns < WIDTH)
+def _embed(out: tl.tensor, ids: tl.tensor, weights: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr,
+           PADDED: tl.constexpr) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    output, live = tl.full((1, 1), tl.load(ids + token), tl.int32), tl.full((1, 1), True, tl.int1)
+    row = load_weights(weights, output, live, 0, 1.0, LAYOUT, PADDED)
+    if LAYOUT.row_scales:
+        row *= load_row_scales(weights, output, live, LAYOUT)
     tl.store(out + token * WIDTH + columns, row, columns < WIDTH)
 
 
 def embed(ids: Tensor, matrix: Matrix) -> Tensor:
     out = ids.new_empty((ids.shape[0], matrix.inputs), dtype=torch.float32)
-    _embed((ids.shape[0],), out, ids, matrix.packed, **_row_options(matrix.inputs))
+    layout = layout_of(matrix.coding or matrix.packed.dtype, matrix.outputs, matrix.inputs)
+    _embed((ids.shape[0],), out, ids, matrix.packed, layout, **_row_options(matrix.inputs))
     return out
 
 

@@ -11,6 +11,7 @@ class Target(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one program may have
     capability: int = 0  # CUDA's: 90 is sm_90
+    float8_units: Literal["e4m3fn", "e4m3fnuz", None] = None  # the kind that it multiplies
 
     @property
     def converts_float8(self) -> bool:
@@ -46,6 +47,7 @@ def target_of(device: torch.device) -> Target:
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
     sizes = properties["multiprocessor_count"], properties["max_shared_mem"]
     if torch.version.hip:
-        return Target("hip", *sizes)
+        fnuz = triton.runtime.driver.active.get_current_target().arch == "gfx942"
+        return Target("hip", *sizes, float8_units="e4m3fnuz" if fnuz else None)
     major, minor = torch.cuda.get_device_capability(device)
-    return Target("cuda", *sizes, 10 * major + minor)
+    return Target("cuda", *sizes, 10 * major + minor, "e4m3fn" if (major, minor) >= (8, 9) else None)
