@@ -53,7 +53,7 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
     info.max_ranks = min(MAX_RANKS, max(config.data_parallel_size, most_workers // config.workers_per_rank))
     log.info(
         "%s: %.2f GiB of %s weights; per worker, a KV cache of %.2f GiB for %d tokens",
-        config.model, build.weight_bytes / GIB, info.dtype, cache_bytes / GIB, tokens,
+        config.model, build.weight_bytes / GIB, build.planner.name or info.dtype, cache_bytes / GIB, tokens,
     )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
 from greenroom.models.loading import architecture_of, declare_model, read_config
 from greenroom.models.model import Model
 from greenroom.models.pooling import read_pooling, usual_length
+from greenroom.models.quantization.planner import Planner
 from greenroom.models.settings import every_setting_read
 from greenroom.models.team import Team
 from greenroom.sampling import SamplingParams
@@ -104,7 +105,7 @@ def _check_adapters(config: EngineConfig, build: Builder, model: Model) -> None:
 def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
     gpus = find_gpus(config)
     folder = fetch(config.model, config.revision, SETTINGS_FILES)
-    settings = read_config(folder)
+    settings, planner = read_config(folder), Planner(config, folder)
     tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
     tokenizer = _check_tokenizer(config, tokenizer_folder)
     defaults = _sampling_defaults(config, folder)
@@ -115,11 +116,12 @@ def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
     if config.load_format != "dummy":
         folder = fetch(config.model, config.revision, [*SETTINGS_FILES, *weight_files(folder)])
         checkpoint = Checkpoint(folder)
+        planner.open(checkpoint)
     dtype = DTYPE_NAMES.get(config.dtype, config.dtype)
     if dtype == "auto":
         dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
     kernels = choose_kernels(config, dtype, "meta" if gpus else "cpu")
-    build = Builder(config, kernels, Team(config, kernels, None), dtype, 1, pooling)
+    build = Builder(config, kernels, Team(config, kernels, None), planner, dtype, 1, pooling)
     built_in = settings.model_type in FAMILIES
     with every_setting_read(settings) if built_in else nullcontext():
         model = declare_model(build, settings, checkpoint)

@@ -31,10 +31,21 @@ class Matrix:
     gated: bool = False  # the result is half as wide: activation(first half) * second half
     float32: bool = False  # the result must be float32, as logits are
     coding: Coding | None = None  # if it came from `Kernels.pack_quantized`
+    permutation: Tensor | None = None  # int64 [inputs] or [experts, inputs]: each one's column of `x`, which may repeat
 
     @property
     def width(self) -> int:
         return self.outputs // 2 if self.gated else self.outputs
+
+    def arranged(self, x: Tensor, groups: "Groups | None" = None) -> Tensor:
+        """`x` with its columns in the weight's order. Experts have their own orders, so each pair gets a row."""
+        if self.permutation is None:
+            return x
+        if groups is None:
+            return x.index_select(1, self.permutation)
+        experts = torch.searchsorted(groups.starts[1:-2], groups.order.argsort(), right=True)
+        columns = self.permutation.index_select(0, experts).view(len(x), -1)
+        return x.gather(1, columns).view(-1, self.inputs)
 
 
 @dataclass(slots=True)
@@ -115,6 +126,7 @@ class Scores(NamedTuple):
 
 class Kernels(ABC):
     device = torch.device("cpu")
+    batch_invariant = False
 
     def set_threads(self, threads: int) -> None:  # noqa: B027 (optional)
         """Use this many host threads from now on, if the back end has any."""

@@ -50,7 +50,7 @@ class ReferenceKernels(Kernels):
         return matrix.packed[ids].float()
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
-        product = functional.linear(x, matrix.packed.float(), matrix.bias)
+        product = functional.linear(matrix.arranged(x), matrix.packed.float(), matrix.bias)
         return activate(product if addend is None else product + addend, matrix)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
@@ -58,7 +58,7 @@ class ReferenceKernels(Kernels):
         return Groups(order.int(), torch.searchsorted(keys, torch.arange(experts + 2, device=self.device)).int())
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
-        out = x.new_zeros(len(groups.order), matrix.width)
+        x, out = matrix.arranged(x, groups), x.new_zeros(len(groups.order), matrix.width)
         for expert, (start, end) in enumerate(pairwise(groups.starts[:-1].tolist())):
             pairs, bias = groups.order[start:end], None if matrix.bias is None else matrix.bias[expert]
             product = functional.linear(x[pairs // (len(out) // len(x))], matrix.packed[expert].float(), bias)

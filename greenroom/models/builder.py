@@ -9,10 +9,12 @@ from torch import Tensor
 
 from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Activation, Heads, Kernels, Matrix, Norm
+from greenroom.kernels.quantized import Quantized
 from greenroom.messages import Pooling
 from greenroom.models.adapters import Adapters
-from greenroom.models.checkpoint import Source
-from greenroom.models.parts import Part, Shape, Stored
+from greenroom.models.checkpoint import Expected, Source
+from greenroom.models.parts import Part, Stored
+from greenroom.models.quantization.planner import Planner
 from greenroom.models.team import Team
 
 
@@ -23,12 +25,19 @@ class Weight(NamedTuple):
 
 class Builder:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels, team: Team, dtype: str, max_len: int, pooling: Pooling | None
+        self,
+        config: EngineConfig,
+        kernels: Kernels,
+        team: Team,
+        planner: Planner,
+        dtype: str,
+        max_len: int,
+        pooling: Pooling | None,
     ) -> None:
         self.kernels, self.team, self.dtype, self.max_len = kernels, team, getattr(torch, dtype), max_len
         self._cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-        self._config, self.pooling = config, pooling
-        self.shapes: dict[str, Shape] = {}  # of the checkpoint's tensors
+        self._config, self.planner, self.pooling = config, planner, pooling
+        self.expected: dict[str, Expected] = {}  # of the checkpoint's tensors
         self.ignored: tuple[str, ...] = ()
         self.windows: list[int] = []  # by cache group
         self.weight_bytes, self.has_experts = 0, False
@@ -114,33 +123,37 @@ class Builder:
         gated: bool,
         collect: Callable[[list[Tensor]], Tensor],
     ) -> Matrix:
+        def pack(weight: Tensor | Quantized) -> Tensor:
+            return kernels.pack(weight, gated) if isinstance(weight, Tensor) else kernels.pack_quantized(weight, gated)
+
         def load(source: Source) -> Tensor:
-            return collect([self.kernels.pack(self._rows(source, parts), gated) for parts in experts])
+            weights = (plan.load(source, expert, kernels.device, self.dtype) for expert in range(len(experts)))
+            return collect(list(map(pack, weights)))
+
+        def load_permutation(_: Source) -> Tensor:
+            return collect(plan.permutations).to(kernels.device)
 
         def load_bias(source: Source) -> Tensor:
             return collect([self._join(source, pieces, torch.float32) for pieces in biases])
 
-        outputs, inputs = sum(len(part.rows) for part in experts[0]), len(experts[0][0].columns)
-        matrix = Matrix(torch.empty(0), outputs, inputs, None, activation, gated)
-        self.weight_bytes += len(experts) * outputs * inputs * self.dtype.itemsize
-        self._expect([part.weight for parts in experts for part in parts])
+        kernels, plan = self.kernels, self.planner.plan(experts)
+        matrix = Matrix(torch.empty(0), plan.outputs, plan.inputs, None, activation, gated, coding=plan.coding)
+        self.weight_bytes += plan.size(self.dtype)
+        self.expected |= plan.expected()
         self._weights.append(Weight(load, partial(setattr, matrix, "packed")))
+        if plan.permutations:
+            self._weights.append(Weight(load_permutation, partial(setattr, matrix, "permutation")))
         if any(biases := [[part.bias for part in parts if part.bias] for parts in experts]):
             self._expect([piece for pieces in biases for piece in pieces])
             self._weights.append(Weight(load_bias, partial(setattr, matrix, "bias")))
         return matrix
-
-    def _rows(self, source: Source, parts: Sequence[Part]) -> Tensor:
-        pieces = [self._join(source, [part.weight], self.dtype) for part in parts]
-        pieces = [piece.T if part.transposed else piece for part, piece in zip(parts, pieces, strict=True)]
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _join(self, source: Source, pieces: Sequence[Stored], dtype: torch.dtype) -> Tensor:
         tensors = [source.read(piece).to(self.kernels.device).to(dtype) for piece in pieces]
         return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
 
     def _expect(self, pieces: Sequence[Stored]) -> None:
-        self.shapes.update((piece.name, piece.shape) for piece in pieces)
+        self.expected.update((piece.name, Expected(piece.shape)) for piece in pieces)
 
     def _new_cache(self, blocks: int, heads: Heads) -> Tensor:
         return self.kernels.new_cache(blocks, self._config.block_size, heads, self._cache_dtype)

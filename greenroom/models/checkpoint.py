@@ -2,10 +2,10 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -17,6 +17,9 @@ from greenroom.models.hub import read_json
 from greenroom.models.parts import Shape, Stored
 
 STORED_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+CODE_TYPES = {
+    "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"
+}  # fmt: skip
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -25,7 +28,9 @@ class ShardIndex(msgspec.Struct):
 
 
 class Extent(msgspec.Struct):
-    data_offsets: tuple[int, int] = (0, 0)
+    data_offsets: tuple[int, int]
+    shape: Shape
+    dtype: str
 
 
 class Entry(NamedTuple):
@@ -33,6 +38,13 @@ class Entry(NamedTuple):
     path: Path
     shape: Shape
     type: str
+    start: int  # in the file
+    end: int
+
+
+class Expected(NamedTuple):
+    shape: Shape
+    types: tuple[str, ...] = tuple(STORED_TYPES)
 
 
 class Source(Protocol):
@@ -58,42 +70,59 @@ class Checkpoint:
             if not path.exists():
                 raise ConfigError(f"{path} is missing. Weights must be safetensors; --load-format dummy needs none")
             try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        header = file.get_slice(name)
-                        self._entries[plain_name(name)] = Entry(
-                            name, path, tuple(header.get_shape()), header.get_dtype()
-                        )
+                with safe_open(path, "pt"):  # it checks the header
+                    self._entries.update((plain_name(entry.name), entry) for entry in _entries_of(path))
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"{path} is damaged or cut short: {_cut_weight(path) or error}") from None
 
     def __contains__(self, name: str) -> bool:
         return plain_name(name) in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def find(self, name: str) -> Entry | None:
+        return self._entries.get(plain_name(name))
+
+    def entry(self, name: str) -> Entry:
+        if not (entry := self.find(name)):
+            raise ConfigError(f"The weight {name} is missing from {self._folder}")
+        return entry
+
+    def has_module(self, name: str) -> bool:
+        return any(f"{name}.{weight}" in self for weight in ("weight", "qweight", "weight_packed"))
+
     @property
     def dtype(self) -> str | None:
-        """That of the largest tensor."""
-        largest = max(self._entries.values(), key=lambda entry: torch.Size(entry.shape).numel(), default=None)
-        return largest and STORED_TYPES.get(largest.type)
+        """That of the largest tensor that is not quantized, nor the scales of one that is."""
+        plain = (entry for entry in self._entries.values() if entry.type in STORED_TYPES and "scale" not in entry.name)
+        largest = max(plain, key=lambda entry: torch.Size(entry.shape).numel(), default=None)
+        return largest and STORED_TYPES[largest.type]
 
-    def check(self, expected: Mapping[str, Shape], ignored: tuple[str, ...]) -> None:
-        for name, shape in expected.items():
-            if not (entry := self._entries.get(plain_name(name))):
-                raise ConfigError(f"The weight {name} is missing from {self._folder}")
+    def require(self, expected: Mapping[str, Expected]) -> None:
+        for name, (shape, types) in expected.items():
+            if (entry := self.entry(name)).type not in types:
+                raise ConfigError(f"The weight {name} has the type {entry.type}, not {' or '.join(types)}")
             if entry.shape != shape:
                 raise ConfigError(f"The weight {name} has shape {entry.shape}, but config.json implies {shape}")
-            if entry.type not in STORED_TYPES:
-                raise ConfigError(f"The weight {name} has the type {entry.type}, which is not supported")
-        for name in self._entries.keys() - map(plain_name, expected):
+
+    def check(self, expected: Mapping[str, Expected], ignored: tuple[str, ...], unused: Collection[str]) -> None:
+        """It may have other weights only if they are `unused`, or start with what is `ignored`."""
+        self.require(expected)
+        for name in self._entries.keys() - map(plain_name, [*expected, *unused]):
             if not (name.startswith(ignored) or name.endswith("rotary_emb.inv_freq")):  # that follows from the config
                 stored = self._entries[name].name
                 raise ConfigError(f"{self._folder} has a weight that config.json does not account for: {stored}")
 
     def read(self, stored: Stored) -> Tensor:
-        """The file is mapped anew each time, so that the pages which were read do not stay in this process."""
-        entry = self._entries[plain_name(stored.name)]
-        with safe_open(entry.path, "pt") as file:
-            return _select(file.get_slice(entry.name), stored.wanted)
+        """The file is mapped anew each time, so that the pages which were read do not stay in this process.
+
+        `safe_open` would also parse the header each time, which for quantized experts takes longer than the rest.
+        """
+        entry = self.entry(stored.name)
+        memory = torch.UntypedStorage.from_file(str(entry.path), False, entry.end)[entry.start : entry.end]
+        whole = torch.asarray(memory, dtype=torch.uint8).view(getattr(torch, (STORED_TYPES | CODE_TYPES)[entry.type]))
+        return _select(whole.view(stored.shape), stored.wanted)
 
 
 class RandomWeights:
@@ -112,18 +141,27 @@ class RandomWeights:
         return _select(whole, index)
 
 
+def _entries_of(path: Path) -> Iterator[Entry]:
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = msgspec.json.decode(file.read(min(size, MOST_HEADER_BYTES)), type=dict[str, msgspec.Raw])
+    header.pop("__metadata__", None)
+    for name in header:
+        extent = msgspec.json.decode(header[name], type=Extent)
+        start, end = (8 + size + offset for offset in extent.data_offsets)
+        yield Entry(name, path, extent.shape, extent.dtype, start, end)
+
+
 def _cut_weight(path: Path) -> str | None:
     """safetensors refuses a short file without saying where it ends."""
-    with suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
-        header_bytes, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-        header = msgspec.json.decode(file.read(min(header_bytes, MOST_HEADER_BYTES)), type=dict[str, Extent])
-        for name, extent in sorted(header.items(), key=lambda item: item[1].data_offsets):
-            if 8 + header_bytes + extent.data_offsets[1] > size:
-                return f"it ends before the weight {name} does"
+    with suppress(OSError, msgspec.DecodeError):
+        for entry in sorted(_entries_of(path), key=lambda entry: entry.end):
+            if entry.end > path.stat().st_size:
+                return f"it ends before the weight {entry.name} does"
     return None
 
 
-def _select(whole: Any, index: tuple[int | Sequence[int], ...]) -> Tensor:
+def _select(whole: Tensor, index: tuple[int | Sequence[int], ...]) -> Tensor:
     """Only the box around what is wanted is taken from `whole`."""
     spans = [one for one in index if not isinstance(one, int)]
     ends = [(min(span), max(span) + 1) if isinstance(span, list) else (span[0], span[-1] + 1) for span in spans]

@@ -15,6 +15,7 @@ from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, RandomWeights
 from greenroom.models.families import FAMILIES, text_part
 from greenroom.models.model import Model
+from greenroom.models.quantization.planner import Planner
 from greenroom.models.team import Team
 from greenroom.shm.segment import Descriptor
 from greenroom.shm.tensors import share_tensors
@@ -35,8 +36,6 @@ def read_config(folder: Path) -> PreTrainedConfig:
             raise ValueError(f"this {kind} model needs the remote code in auto_map, which Greenroom does not run")
         if kind not in CONFIG_MAPPING:
             raise ValueError(f"the model type {kind} is not known to transformers {transformers.__version__}")
-        if quantization := settings.get("quantization_config"):
-            raise ValueError(f"quantized weights ({quantization.get('quant_method')}) are not supported")
         for name in SIZES:
             if isinstance(settings.get(name), int) and settings[name] < 1:
                 raise ValueError(f"{name} must be positive, not {settings[name]}")
@@ -56,17 +55,20 @@ def architecture_of(config: PreTrainedConfig) -> type[Model]:
 
 def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Model:
     """A model without weights or caches, checked against the checkpoint if there is one."""
-    if checkpoint and "lm_head.weight" in checkpoint:
+    if checkpoint and checkpoint.has_module("lm_head"):
         config.tie_word_embeddings = False  # a stored head wins, as it does in transformers
     model = architecture_of(config)(build, config)
     if checkpoint:
-        checkpoint.check(build.shapes, build.ignored)
+        checkpoint.check(build.expected, build.ignored, build.planner.unused)
     return model
 
 
 def declare_share(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team) -> tuple[Builder, Model]:
     """One worker's part of a model that has been checked whole."""
-    build = Builder(config, kernels, team, info.dtype, info.max_len, info.pooling)
+    planner = Planner(config, Path(info.folder))
+    if planner.reads_checkpoint:
+        planner.open(Checkpoint(Path(info.folder)))
+    build = Builder(config, kernels, team, planner, info.dtype, info.max_len, info.pooling)
     build.windows = [group.window for group in info.cache_groups]  # a stage may have no layer of some group
     settings = read_config(Path(info.folder))
     settings.tie_word_embeddings = info.tied_head
@@ -79,7 +81,7 @@ def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Te
     def packed() -> Iterator[tuple[str, Tensor]]:
         checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
         if checkpoint:
-            checkpoint.check(build.shapes, ignored=("",))  # the files may have changed since they were inspected
+            checkpoint.require(build.expected)  # the files may have changed since they were inspected
         yield from build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
 
     build, model = declare_share(config, info, kernels, team)

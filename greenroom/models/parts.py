@@ -26,6 +26,7 @@ class Part:
     transposed: bool  # it is stored as inputs by outputs
     expert: tuple[int, int] | None  # its place in a tensor that stacks experts, and their number
     bare: bool  # the weight is stored as `module` itself, and the bias as `module`_bias
+    crosswise: bool = False  # its outputs are the layer's inputs
 
     def take(self, rows: Sequence[int] | None = None, columns: Sequence[int] | None = None) -> Self:
         """They are numbered within this part."""
@@ -35,8 +36,8 @@ class Part:
         return [self.take(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def flipped(self) -> Self:
-        shape, transposed = self.shape[::-1], not self.transposed
-        return replace(self, shape=shape, rows=self.columns, columns=self.rows, transposed=transposed)
+        turned = replace(self, shape=self.shape[::-1], rows=self.columns, columns=self.rows)
+        return replace(turned, transposed=not self.transposed, crosswise=not self.crosswise)
 
     @property
     def weight(self) -> Stored:

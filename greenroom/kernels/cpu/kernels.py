@@ -94,7 +94,7 @@ class CpuKernels(Kernels):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
-        return self._multiply(x, matrix, addend, x.shape[0], 0, 0, 1)
+        return self._multiply(matrix.arranged(x), matrix, addend, x.shape[0], 0, 0, 1)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
         order, starts = self._empty(choices.numel(), dtype=int32), self._empty(experts + 2, dtype=int32)
@@ -106,7 +106,7 @@ class CpuKernels(Kernels):
         return Groups(order, starts)
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
-        order, starts = (_address(part, int32) for part in groups)
+        x, (order, starts) = matrix.arranged(x, groups), (_address(part, int32) for part in groups)
         return self._multiply(x, matrix, None, groups.order.shape[0], order, starts, matrix.packed.shape[0])
 
     def _multiply(
