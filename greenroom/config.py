@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -129,6 +130,22 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
+    data_parallel_backend: Annotated[Literal["mp", "ray"], about("ray has a Ray cluster place the ranks", "-dpb")] = (
+        "mp"
+    )
+    data_parallel_size_local: Annotated[
+        Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None, about("Ranks on this node; unset, all", "-dpl")
+    ] = None
+    data_parallel_start_rank: Annotated[
+        Annotated[int, Meta(ge=0)] | None, about("This node's first rank; the node with rank 0 is the head", "-dpr")
+    ] = None
+    data_parallel_address: Annotated[Text, about("The head's address", "-dpa")] = "127.0.0.1"
+    data_parallel_rpc_port: Annotated[int, Meta(ge=1, le=65535), about("Its port for nodes", "-dpp")] = 29550
+    data_parallel_key: Annotated[
+        Annotated[str, Meta(min_length=16)] | None,
+        about("The secret that all nodes share; GREENROOM_DATA_PARALLEL_KEY does the same"),
+    ] = None
+    headless: Annotated[bool, about("Run ranks for a head, and no API server")] = False
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Workers that split each layer", "-tp")] = 1
     pipeline_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Stages that split the layers", "-pp")] = 1
     enable_expert_parallel: Annotated[
@@ -136,6 +153,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     ] = False
     device_ids: Annotated[
         list[Annotated[int, Meta(ge=0)]] | None, about("The GPUs to use, in order, of those that are visible")
+    ] = None
+    num_cpus: Annotated[
+        Positive | None, about("Most CPUs for this node's workers; with Ray, those that each rank reserves")
     ] = None
     numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
     kv_cache_memory_bytes: Annotated[
@@ -147,6 +167,14 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"], about("fp8, for GPUs, halves the KV cache's bytes; auto is --dtype")
     ] = "auto"
+    kv_offloading_size: Annotated[
+        Annotated[float, Meta(gt=0, le=2**20)] | None,
+        about("GiB of host memory for KV blocks, which this machine's ranks share and which outlives them"),
+    ] = None
+    kv_transfer_config: Annotated[dict[str, Any] | None, about("JSON for a KV store across machines")] = None
+    prefill_ranks: Annotated[
+        int, Meta(ge=0), about("The first so many ranks only compute prompts, and hand over through the KV store")
+    ] = 0
     block_size: Annotated[int, Meta(ge=16, le=1024, multiple_of=16), about("Tokens per KV block")] = 16
     enable_prefix_caching: Annotated[bool, about("Reuse the KV of earlier requests' prefixes")] = True
     enable_chunked_prefill: Annotated[bool, about("Spread a long prompt over several steps")] = True
@@ -191,6 +219,37 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
                 "--enable-expert-parallel with several ranks rules out --pipeline-parallel-size: the ranks step "
                 "together, and a pipeline's stages do not"
             )
+        if self.local_ranks.stop > self.data_parallel_size:
+            raise ConfigError(f"This node's ranks go up to {self.local_ranks.stop - 1}, past --data-parallel-size")
+        if self.data_parallel_backend == "ray" and (self.headless or self.data_parallel_start_rank):
+            raise ConfigError("With --data-parallel-backend ray, Ray starts the other nodes; run only the head")
+        if not self.is_head and not self.local_ranks:
+            raise ConfigError("A node that joins a head needs a rank; see --data-parallel-size-local")
+        if self.data_parallel_backend == "ray" and not self.data_parallel_key:  # Ray hands it to the ranks
+            structs.force_setattr(self, "data_parallel_key", secrets.token_hex(32))
+        if self.spans_nodes and not self.data_parallel_key:
+            raise ConfigError("Nodes need a shared secret: --data-parallel-key, or GREENROOM_DATA_PARALLEL_KEY")
+        if self.spans_nodes and self.ranks_in_step > 1:
+            raise ConfigError("--enable-expert-parallel needs all the ranks on one node, and without Ray")
+        if self.prefill_ranks >= self.data_parallel_size:
+            raise ConfigError("--prefill-ranks must leave a rank to decode")
+        if self.prefill_ranks and not (self.kv_transfer_config or (self.kv_offloading_size and not self.spans_nodes)):
+            raise ConfigError("--prefill-ranks needs --kv-transfer-config, or on one node --kv-offloading-size")
+
+    @property
+    def local_ranks(self) -> range:
+        first, count = self.data_parallel_start_rank or 0, self.data_parallel_size_local
+        if self.data_parallel_backend == "ray":
+            return range(0)
+        return range(first, max(first + 1, self.data_parallel_size) if count is None else first + count)
+
+    @property
+    def is_head(self) -> bool:
+        return not (self.headless or self.local_ranks.start)
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.headless or len(self.local_ranks) < self.data_parallel_size
 
     @property
     def of_draft(self) -> Self:
@@ -237,6 +296,19 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     api_server_count: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None, about("HTTP processes on the port; unset, one per rank", "-asc")
     ] = None
+    data_parallel_hybrid_lb: Annotated[
+        bool, about("Each node has API servers for its own ranks, behind your load balancer", "-dph")
+    ] = False
+    data_parallel_external_lb: Annotated[bool, about("The same, with one rank on each node", "-dpe")] = False
+    data_parallel_rank: Annotated[
+        Annotated[int, Meta(ge=0)] | None, about("That one rank; it implies --data-parallel-external-lb", "-dpn")
+    ] = None
+    data_parallel_multi_port_external_lb: Annotated[
+        bool, about("Each of this node's ranks has its own port, from --port up", "-dpm")
+    ] = False
+    data_parallel_supervisor_port: Annotated[
+        int, Meta(ge=0, le=65535), about("Where /health, /ready and /readyz then answer for them all")
+    ] = 9256
     served_model_name: Annotated[list[Text] | None, about("The names that clients use; unset, MODEL")] = None
     max_num_queued_reqs: Annotated[Positive, about("Most requests in the server at once; the rest get 503")] = 4096
     shutdown_timeout: Annotated[Seconds, about("Seconds that running requests get to finish after SIGTERM")] = 30
@@ -249,6 +321,32 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
         Text | None,
         about("Turns on the routes that change the server, under this key; GREENROOM_ADMIN_KEY does the same"),
     ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        modes = self.data_parallel_hybrid_lb, self._external, self.data_parallel_multi_port_external_lb
+        if sum(modes) + self.headless + (self.data_parallel_backend == "ray") > 1:
+            raise ConfigError("The hybrid, external and multi-port modes, --headless and Ray exclude each other")
+        if self._external and self.data_parallel_size_local not in (None, 1):
+            raise ConfigError("With --data-parallel-external-lb a node has one rank")
+        if any(modes) and not self.local_ranks:
+            raise ConfigError("A node that serves its own ranks needs one; see --data-parallel-size-local")
+        if self.data_parallel_multi_port_external_lb and self.uds:
+            raise ConfigError("--data-parallel-multi-port-external-lb needs ports, not --uds")
+
+    @property
+    def _external(self) -> bool:
+        return self.data_parallel_external_lb or self.data_parallel_rank is not None
+
+    @property
+    def local_ranks(self) -> range:
+        first = self.data_parallel_start_rank or 0 if self.data_parallel_rank is None else self.data_parallel_rank
+        return range(first, first + 1) if self._external else super().local_ranks
+
+    @property
+    def serves_own_ranks(self) -> bool:
+        """As opposed to all the nodes'."""
+        return self.data_parallel_hybrid_lb or self._external or not self.is_head
 
     @property
     def tls(self) -> dict[str, Any]:

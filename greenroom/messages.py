@@ -10,7 +10,7 @@ from msgspec import Struct
 from greenroom.config import Speculation
 from greenroom.sampling import SamplingParams
 
-Role = Literal["api", "coordinator", "engine", "worker", "inspector"]
+Role = Literal["api", "coordinator", "engine", "worker", "inspector", "placer"]
 State = Literal["starting", "ready", "draining", "down"]
 Phase = Literal["starting", "serving", "draining", "stopping"]
 FinishReason = Literal["stop", "length"]
@@ -76,6 +76,9 @@ class ModelInfo(Tagged):
     built_in: bool = True
     speculation: Speculation | None = None
     draft: "ModelInfo | None" = None
+    adapter_folder: str = ""
+    # What must be the same wherever a request or a KV block may go, by name. Empty if neither leaves this machine.
+    identity: dict[str, str] = {}
     adaptable: dict[str, tuple[int, int]] = {}  # the outputs and inputs of each module that an adapter may change
 
 
@@ -91,6 +94,7 @@ class Placement(Tagged):
 
 class Heartbeat(Tagged):
     ready: bool
+    address: str = ""  # for other nodes
 
 
 class Notice(Tagged):
@@ -108,6 +112,8 @@ class ActorStatus(Struct):
     restarts: int
     last_death: str | None
     place: int = 0  # a worker's, within its rank
+    address: str = ""  # if it is on another node
+    node: str = ""
 
 
 class Roster(Tagged):
@@ -132,6 +138,21 @@ class Command(Tagged):
 class Reply(Tagged):
     id: int
     error: str | None
+
+
+class NodeReport(Tagged):
+    """To the head, on each change and each tick."""
+
+    node: str
+    identity: dict[str, str]
+    max_len: int
+    ranks: list[int]
+    actors: list[ActorStatus]
+    metrics: bytes  # its cores' cells, if it has no API server to show them
+
+
+class Refusal(Tagged):
+    reason: str
 
 
 class LastWords(Tagged):
@@ -174,10 +195,11 @@ class Submit(Tagged):
     max_tokens: int
     end_ids: list[int]  # the model's and the request's, whatever `ignore_eos` says
     priority: int
-    arrival: float
+    arrival: float  # from now, and so negative, until a core puts it on its own clock
     attempts: list[Attempt]
     guide: Guide | None = None
-    adapter: str = ""  # its file
+    adapter: str = ""  # the digest of its weights
+    hand_over: bool = False  # stop after one token, and tell of it once the KV is in the store
 
 
 class Abort(Tagged):
@@ -197,6 +219,7 @@ class Extra(Record):
     prompt_logprobs: list[Logprobs] | None = None  # from the second token on
     vector: bytes = b""  # float32
     error: str = ""  # it cannot go on
+    handed_over: bool = False  # this rank is done with it
 
 
 class Output(Record):
@@ -207,7 +230,7 @@ class Output(Record):
     logprobs: list[Logprobs] | None
     finish: FinishReason | None
     cached_tokens: int
-    admitted: float  # when it left the queue
+    queued: float  # seconds from its arrival to its first step
     extra: Extra | None = None
 
 
@@ -243,7 +266,7 @@ class Wake(Tagged):
 
 
 Message = (
-    ModelInfo | Placement | Heartbeat | Notice | Roster | Blame | Command | Reply
+    ModelInfo | Placement | Heartbeat | Notice | Roster | Blame | Command | Reply | NodeReport | Refusal
     | Submit | Abort | Outputs | Subscribe | RankReport | Reports | Wake
 )  # fmt: skip
 

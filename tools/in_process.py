@@ -22,9 +22,9 @@ SMALL = {"kv_cache_memory_bytes": 32 << 20, "max_num_batched_tokens": 48, "max_n
 
 
 class Engine:
-    def __init__(self, model: Path | str, **settings: Any) -> None:
+    def __init__(self, model: Path | str, directory: Path | str = "", **settings: Any) -> None:
         self.config = config = EngineConfig.of({"model": model} | SMALL | settings)
-        self.info = info = inspect_model(config)
+        self.info = info = inspect_model(config, str(directory))
         kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads=2)
         self._runner = start_runner(config, info, kernels, Team(config, kernels, None), None)
 

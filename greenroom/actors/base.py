@@ -1,11 +1,12 @@
 """What every supervised actor has: a mailbox, heartbeats, the roster and a way to end."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 from greenroom.actors.mailbox import Mailbox
+from greenroom.actors.network import Link, Network
 from greenroom.actors.stopwatch import Stopwatch
 from greenroom.config import EngineConfig
 from greenroom.messages import ActorStatus, Heartbeat, Message, Role, Roster
@@ -20,6 +21,7 @@ class Context:
     index: int
     directory: str  # where the sockets are
     config: EngineConfig
+    network: Network | None = None  # if there are other nodes
 
 
 class Actor:
@@ -30,9 +32,9 @@ class Actor:
         self.roster = Roster("starting", [])
         self.loop = asyncio.get_running_loop()
         self.coordinator: Mailbox | None = None
-        self.supervisor = self.open_mailbox(SUPERVISOR)
+        self.supervisor = Mailbox.local(context.directory, context.name, self.receive, SUPERVISOR)
         self.stopwatch = Stopwatch()
-        self._ready = False
+        self._ready, self._address = False, ""
         self._ended: asyncio.Future[None] = self.loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -57,23 +59,30 @@ class Actor:
     def tick(self) -> None:
         pass
 
-    def open_mailbox(self, peer: str = "") -> Mailbox:
-        return Mailbox(self.context.directory, self.context.name, self.receive, peer)
+    def listen(self) -> Mailbox:
+        mailbox = Mailbox.local(self.context.directory, self.context.name, self.receive)
+        self._address = self.context.network.listen(mailbox) if self.context.network else ""
+        return mailbox
+
+    def connect(self, peer: ActorStatus, changed: Callable[[], object]) -> Mailbox:
+        """`changed` is called when a link to another node comes up or breaks. One on this node is always up."""
+        if peer.address and self.context.network:
+            return Link(self.context.network, peer.address, self.context.name, self.receive, peer.name, changed)
+        return Mailbox.local(self.context.directory, self.context.name, self.receive, peer.name)
 
     def living(self, role: Role, roster: Roster | None = None) -> dict[str, ActorStatus]:
         actors = (roster or self.roster).actors
         return {actor.name: actor for actor in actors if actor.role == role and actor.state in ("ready", "draining")}
 
-    def follow_coordinator(self) -> Mailbox | None:
-        """Keep `coordinator` connected to the current one. Returns the mailbox if it is new."""
-        name = next(iter(self.living("coordinator")), None)
-        if self.coordinator and self.coordinator.peer != name:
+    def follow_coordinator(self, greet: Callable[[], object]) -> None:
+        """Keep `coordinator` connected to the current one, and call `greet` for each new connection."""
+        status = next(iter(self.living("coordinator").values()), None)
+        if self.coordinator and self.coordinator.peer != (status and status.name):
             self.coordinator.close()
             self.coordinator = None
-        if name and not self.coordinator:
-            self.coordinator = self.open_mailbox(name)
-            return self.coordinator
-        return None
+        if status and not self.coordinator:
+            self.coordinator = self.connect(status, greet)
+            greet()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def guarded() -> None:
@@ -97,11 +106,11 @@ class Actor:
     async def _start(self) -> None:
         await self.start()
         self._ready = True
-        self.supervisor.send(Heartbeat(ready=True))
+        self.supervisor.send(Heartbeat(True, self._address))
 
     async def _beat(self) -> None:
         while True:
-            self.supervisor.send(Heartbeat(self._ready))
+            self.supervisor.send(Heartbeat(self._ready, self._address))
             await asyncio.sleep(TICK_SECONDS)
             self.tick()
             self.stopwatch.report_if_due()

@@ -82,7 +82,7 @@ class Board:
         self.segment, self.front_ends = segment, front_ends
         admitted, load, metrics = np.split(np.frombuffer(map_segment(segment)), np.cumsum(self._sizes(front_ends))[:2])
         self.admitted = admitted  # requests
-        self.in_flight, self.recent = load.reshape(2, front_ends, MAX_RANKS)  # sequences; see `Router`
+        self.in_flight, self.recent = self.loads = load.reshape(2, front_ends, MAX_RANKS)  # sequences; see `Router`
         self.metrics = metrics.reshape(front_ends + 1, MAX_RANKS, -1)
 
     @classmethod

@@ -33,7 +33,7 @@ class RankView:
 class Coordinator(Actor):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._mailbox = self.open_mailbox()
+        self._mailbox = self.listen()
         self._views: dict[str, RankView] = {}
         self._subscribers: set[str] = set()
         self._unsent: list[RankReport] = []

@@ -32,7 +32,7 @@ class EngineCore(Actor):
         self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
         self._pacer = Pacer(self.config.max_num_batched_tokens)
         self._plans, self._results = RingWriter(plans), RingReader(results)
-        self._mailbox = self.open_mailbox()
+        self._mailbox = self.listen()
         self._cells = board.cells(-1, context.index)
         self._step_started = 0.0
         self._plan_timer: asyncio.Handle | None = None
@@ -52,6 +52,7 @@ class EngineCore(Actor):
     def receive(self, message: Message, sender: str) -> None:
         match message:
             case Submit():
+                message.arrival += time.monotonic()
                 self._scheduler.add(sender, message)
             case Abort(ids):
                 for sequence_id in ids:
@@ -65,8 +66,7 @@ class EngineCore(Actor):
     def roster_changed(self, previous: Roster) -> None:
         for owner in self.living("api", previous).keys() - self.living("api").keys():
             self._disown(owner)
-        if self.follow_coordinator():
-            self._report(complete=True)
+        self.follow_coordinator(lambda: self._report(complete=True))
 
     def tick(self) -> None:
         self._report()

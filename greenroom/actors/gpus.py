@@ -16,6 +16,8 @@ LEAST_CAPABILITY = 8  # Triton's, and the first with bfloat16
 
 def find_gpus(config: EngineConfig, root: Path = Path("/")) -> list[Gpu]:
     """Those that workers may use, in order. They are numbered as CUDA_VISIBLE_DEVICES leaves them."""
+    if not config.local_ranks:
+        return []
     count = torch.cuda.device_count() if config.kernels in ("auto", "triton") else 0
     indices = list(range(count)) if config.device_ids is None else config.device_ids
     if len(set(indices)) < len(indices) or max(indices, default=-1) >= count:
@@ -24,7 +26,7 @@ def find_gpus(config: EngineConfig, root: Path = Path("/")) -> list[Gpu]:
         raise ConfigError("--kernels triton needs a GPU, and torch sees none")
     if not indices and config.kv_cache_dtype != "auto" and config.kernels in ("auto", "cpu"):
         raise ConfigError(f"--kv-cache-dtype {config.kv_cache_dtype} needs a GPU")
-    if 0 < len(indices) < (needed := config.data_parallel_size * config.workers_per_rank):
+    if 0 < len(indices) < (needed := len(config.local_ranks) * config.workers_per_rank):
         split = f" with {config.workers_per_rank} workers in a rank" if config.workers_per_rank > 1 else ""
         raise ConfigError(f"--data-parallel-size{split} needs {needed} GPUs, and there are {len(indices)}")
     if indices and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):

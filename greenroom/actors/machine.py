@@ -19,14 +19,17 @@ class Topology:
     quota: float = math.inf  # in CPUs
 
 
-def read_topology(root: Path = Path("/"), allowed: set[int] | None = None) -> Topology:
+def read_topology(root: Path = Path("/"), allowed: set[int] | None = None, most_cpus: int | None = None) -> Topology:
     nodes: dict[int, dict[str, list[int]]] = {}
     for cpu in sorted(allowed or os.sched_getaffinity(0)):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
         node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
         core = _read(folder / "topology/thread_siblings_list") or str(cpu)
         nodes.setdefault(node, {}).setdefault(core, []).append(cpu)
-    return Topology({node: [tuple(core) for core in cores.values()] for node, cores in nodes.items()}, cpu_quota(root))
+    return Topology(
+        {node: [tuple(core) for core in cores.values()] for node, cores in nodes.items()},
+        min(cpu_quota(root), most_cpus or math.inf),
+    )
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

@@ -8,19 +8,36 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from greenroom.actors.base import SUPERVISOR, TICK_SECONDS
 from greenroom.actors.blame import FatalStep
 from greenroom.actors.board import Board
 from greenroom.actors.machine import allow_most_files, read_topology
 from greenroom.actors.mailbox import Mailbox
+from greenroom.actors.network import Network
+from greenroom.actors.nodes import Head, Joiner, Nodes
 from greenroom.actors.placement import plan_placement
 from greenroom.actors.process import Launcher
 from greenroom.actors.unit import Host, Unit
-from greenroom.actors.units import ApiUnit, LoneActor, Rank
+from greenroom.actors.units import ApiUnit, Door, LoneActor, Rank
 from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.logs import log
-from greenroom.messages import Blame, Command, Heartbeat, Message, ModelInfo, Notice, Phase, Reply, Role, Roster, Seat
+from greenroom.messages import (
+    ActorStatus,
+    Blame,
+    Command,
+    Heartbeat,
+    Message,
+    ModelInfo,
+    Notice,
+    Phase,
+    Reply,
+    Role,
+    Roster,
+    Seat,
+)
 from greenroom.shm.segment import Descriptor, new_segment
 
 RANK_DRAIN_SECONDS = 5.0  # then a leaving rank's requests move, as they would after its death
@@ -34,21 +51,22 @@ class Supervisor:
         directory: str,
         entries: Mapping[Role, str],
         preload: str,
-        listener: Descriptor | None,
+        doors: list[Door],
     ) -> None:
-        """Without a `listener` there are no API servers, and a front end joins from outside."""
+        """Without `doors` there are no API servers, and the front ends are elsewhere."""
         allow_most_files()
-        self._config, self._listener = config, listener
-        self._host = Host(config, directory, entries, Launcher(preload), self._announce)
-        self._mailbox = Mailbox(directory, SUPERVISOR, self._receive)
-        self._topology = read_topology()
+        self._config, self._doors = config, doors
+        self._host = Host(config, directory, entries, Launcher(preload), self.announce)
+        self._mailbox = Mailbox.local(directory, SUPERVISOR, self._receive)
+        self._topology = read_topology(most_cpus=config.num_cpus)
+        self._store = new_segment("kv", int(config.kv_offloading_size * 2**30)) if config.kv_offloading_size else None
         self._weights = defaultdict[tuple[int, Seat], Descriptor](lambda: new_segment("weights"))
-        api_count = (config.api_server_count or config.data_parallel_size) if isinstance(config, ServerConfig) else 0
-        self._board = Board.create(api_count)
+        self._board = Board.create(len(doors))
+        self._nodes: Nodes | None = None
         self._model: ModelInfo | None = None
         self._units: dict[Unit, asyncio.Task[None]] = {}
         self._ranks: list[Rank] = []
-        self._most_ranks = 0
+        self._most_ranks = config.data_parallel_size
         self._listeners: set[str] = set()
         self._notices: set[str] = set()
         self._phase: Phase = "starting"
@@ -80,9 +98,7 @@ class Supervisor:
 
     def stop(self) -> None:
         """Drain; if asked again, or if not serving yet, stop at once."""
-        log.info(
-            "Draining; signal again to stop at once" if self._phase == "serving" and self._listener else "Stopping"
-        )
+        log.info("Draining; signal again to stop at once" if self._phase == "serving" and self._doors else "Stopping")
         self._enter("draining" if self._phase == "serving" else "stopping")
 
     async def _start(self, on_ready: Callable[[ModelInfo], None]) -> None:
@@ -92,12 +108,16 @@ class Supervisor:
         await self._retire(inspector)
         assert self._model
         inspected = time.monotonic()
-        self._keep(LoneActor(self._host, "coordinator"))
-        self._place_ranks(self._config.data_parallel_size)
-        for index in range(self._board.front_ends):
-            assert self._listener
-            self._keep(ApiUnit(self._host, index, self._model, self._board, self._listener))
-        await self._until(lambda: all(unit.state != "starting" for unit in self._units))
+        if self._config.spans_nodes:
+            await self._meet_nodes(self._model)
+        if not self._config.headless:
+            self._keep(LoneActor(self._host, "coordinator"))
+        if self._config.data_parallel_backend == "ray":
+            self._keep(LoneActor(self._host, "placer"))
+        self._place_ranks(len(self._config.local_ranks))
+        for index, door in enumerate(self._doors):
+            self._keep(ApiUnit(self._host, index, self._model, self._board, door))
+        await self._until(self._can_serve)
         if self._phase == "starting":
             now = time.monotonic()
             log.info(
@@ -107,15 +127,30 @@ class Supervisor:
             self._enter("serving")
             on_ready(self._model)
 
+    def _can_serve(self) -> bool:
+        engines = (actor for actor in self._roster().actors if actor.role == "engine" and actor.state == "ready")
+        return all(unit.state != "starting" for unit in self._units) and any(engines)
+
+    async def _meet_nodes(self, model: ModelInfo) -> None:
+        config = self._config
+        while not self._host.network:
+            try:
+                head, key = config.data_parallel_address, config.data_parallel_key or ""
+                self._host.network = await asyncio.to_thread(Network.toward, head, key)
+            except OSError as error:
+                self._receive(Notice(f"Waiting for a way to --data-parallel-address {head}: {error}"), "")
+                await asyncio.sleep(TICK_SECONDS)
+        self._nodes = (Head if config.is_head else Joiner)(self, config, model, self._board, self._host.network)
+
     def _receive(self, message: Message, sender: str) -> None:
         match message:
-            case Heartbeat(ready):
+            case Heartbeat(ready, address):
                 if sender not in self._listeners:
                     self._listeners.add(sender)
                     self._mailbox.send(self._roster(), sender)
                     self._send_placements()
                 if member := self._host.members.get(sender):
-                    member.silent_ticks = 0
+                    member.silent_ticks, member.address = 0, address
                     if ready and not member.ready:
                         member.unit.note_ready(member)
             case ModelInfo():
@@ -125,19 +160,26 @@ class Supervisor:
                 self._notices.add(text)
                 log.warning("%s", text)
             case Command():
-                self._spawn(self._obey(message, sender))
+                self.obey(message, self._mailbox, sender)
 
-    async def _obey(self, command: Command, sender: str) -> None:
-        error = None
-        async with self._operating:
-            try:
-                await (self._restart_ranks() if command.ranks is None else self._scale(command.ranks))
-            except GreenroomError as failure:
-                error = str(failure)
-        self._mailbox.send(Reply(command.id, error), sender)
+    def obey(self, command: Command, mailbox: Mailbox, sender: str) -> None:
+        async def carry_out() -> None:
+            error = None
+            async with self._operating:
+                try:
+                    await (self._restart_ranks() if command.ranks is None else self._scale(command.ranks))
+                except GreenroomError as failure:
+                    error = str(failure)
+            mailbox.send(Reply(command.id, error), sender)
+
+        self._spawn(carry_out())
 
     async def _scale(self, count: int) -> None:
         assert self._model
+        if self._nodes or any(door.ranks for door in self._doors):
+            raise GreenroomError("Ranks with nodes or ports of their own cannot be scaled; start or stop nodes instead")
+        if count <= self._config.prefill_ranks:
+            raise GreenroomError("--prefill-ranks must leave a rank to decode")
         if self._config.enable_expert_parallel and count != self._config.data_parallel_size:
             raise GreenroomError("With --enable-expert-parallel each rank has its own experts, so none can come or go")
         if count > self._model.max_ranks:
@@ -167,6 +209,8 @@ class Supervisor:
             if was_ready:
                 self._report_down([rank])  # the others might not come back either
         self._report_down(self._ranks)
+        if self._nodes:
+            await self._nodes.restart()
 
     async def _revive(self, rank: Rank) -> None:
         if rank.state == "down":
@@ -193,13 +237,14 @@ class Supervisor:
         assert self._model
         self._most_ranks = max(self._most_ranks, count)
         together, workers = self._config.ranks_in_step, self._config.workers_per_rank
+        first, shared = self._config.local_ranks.start, (self._board, self._weights, self._store)
         for index in range(len(self._ranks) * together, count, together):
-            self._ranks.append(Rank(self._host, index, self._model, self._board, self._weights, self._blame))
+            self._ranks.append(Rank(self._host, first + index, self._model, *shared, self._blame))
             self._keep(self._ranks[-1])
         placements = plan_placement(self._topology, count * workers, self._model.gpus)
         for rank in self._ranks:
-            rank.placements = placements[rank.indices.start * workers : rank.indices.stop * workers]
-        for number, placement in enumerate(placements):
+            rank.placements = placements[(rank.index - first) * workers :][: together * workers]
+        for number, placement in enumerate(placements, first * workers):
             who = f"rank {number}" if workers == 1 else "worker {}/{}".format(*divmod(number, workers))
             engine = placement.device if self._model.gpus else f"{placement.threads} threads"
             log.info("%s: NUMA node %d, CPUs %s, %s", who, placement.node, ",".join(map(str, placement.cpus)), engine)
@@ -211,7 +256,9 @@ class Supervisor:
                 self._mailbox.send(rank.placements[rank.number_of(member.post)], member.name)
 
     def _blame(self, step: FatalStep, crashed: bool) -> None:
-        self._broadcast(Blame(step.sequences, crashed))
+        self.broadcast(blame := Blame(step.sequences, crashed))
+        if self._nodes:
+            self._nodes.pass_on(blame)
         if step.alone:
             for rank in self._ranks:
                 rank.policy.forgive(step.sequences[0])
@@ -221,19 +268,23 @@ class Supervisor:
             try:
                 await unit.keep()
             except GreenroomError as error:
-                only_routes = self._model and type(unit) is LoneActor and self._config.ranks_in_step == 1
-                dispensable = self._any_left(type(unit)) or only_routes  # else the coordinator wakes ranks too
-                if not dispensable or (isinstance(error, ConfigError) and self._phase == "starting"):
+                if not self._can_do_without(unit) or (isinstance(error, ConfigError) and self._phase == "starting"):
                     raise
                 log.error("%s; %s is left down", error, unit.title)
 
         self._units[unit] = self._spawn(keep())
 
+    def _can_do_without(self, unit: Unit) -> bool:
+        if type(unit) is LoneActor:  # among ranks in step, the coordinator has more to do than to help routing
+            return unit.title.startswith("coordinator") and self._config.ranks_in_step == 1
+        serves_others = bool(self._nodes) and self._config.is_head and not any(door.ranks for door in self._doors)
+        return self._any_left(type(unit)) or (type(unit) is Rank and serves_others)
+
     async def _retire(self, unit: Unit) -> None:
         task = self._units.pop(unit)
         task.cancel()
         await asyncio.wait([task])
-        self._announce()
+        self.announce()
 
     def _any_left(self, kind: type[Unit]) -> bool:
         return any(type(unit) is kind and unit.state != "down" for unit in self._units)
@@ -243,14 +294,14 @@ class Supervisor:
             await asyncio.sleep(TICK_SECONDS)
             for member in self._host.members.values():
                 member.check_pulse()
+            if self._nodes:
+                self._nodes.tick()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            if not task.cancelled() and task.exception() and self._phase != "stopping":
-                self._failure = task.exception()
-                self._stop_reason = f"The server has failed: {self._failure}"
-                self._enter("stopping")
+            if not task.cancelled() and (error := task.exception()):
+                self.fail(error)
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -266,15 +317,27 @@ class Supervisor:
 
     def _enter(self, phase: Phase) -> None:
         self._phase = phase
-        self._announce()
+        self.announce()
+
+    def fail(self, error: BaseException) -> None:
+        if self._phase != "stopping":
+            self._failure, self._stop_reason = error, f"The server has failed: {error}"
+            self._enter("stopping")
+
+    def own_actors(self) -> list[ActorStatus]:
+        return [status for unit in self._units for status in unit.statuses()]
 
     def _roster(self) -> Roster:
-        statuses = [status for unit in self._units for status in unit.statuses()]
-        return Roster(self._phase, statuses, self._stop_reason, self._most_ranks)
+        actors = self.own_actors()
+        if self._nodes:  # this node's come first, and are reached without the network
+            actors = [replace(actor, address="") for actor in actors] + self._nodes.actors()
+        return Roster(self._phase, actors, self._stop_reason, self._most_ranks)
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         self._change.set()
-        self._broadcast(self._roster())
+        self.broadcast(self._roster())
+        if self._nodes:
+            self._nodes.publish()
 
-    def _broadcast(self, message: Message) -> None:
+    def broadcast(self, message: Message) -> None:
         self._listeners = {name for name in self._listeners if self._mailbox.send(message, name)}

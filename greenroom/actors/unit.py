@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import re
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from greenroom.actors.base import Context
+from greenroom.actors.network import Network
 from greenroom.actors.process import Child, Death, Launcher
 from greenroom.actors.restarts import RestartPolicy
 from greenroom.config import EngineConfig
@@ -24,6 +26,7 @@ BUSY_TICKS = 60  # without a heartbeat at all
 CAUSE_SECONDS = 1.0  # how long a death may be noticed after those that it caused
 PLANNED = Death("restarted on request", "done")
 
+NODE = secrets.token_hex(3)  # in each actor's name, so that no two nodes, or lives of one, have the same
 _lives = itertools.count()
 
 
@@ -37,6 +40,7 @@ class Host:
     launcher: Launcher
     changed: Callable[[], None]
     members: dict[str, "Member"] = field(default_factory=dict)
+    network: Network | None = None
 
 
 class Post(NamedTuple):
@@ -57,6 +61,7 @@ class Member:
     unit: "Unit"
     child: Child | None = None
     ready: bool = False
+    address: str = ""
     silent_ticks: int = 0
     cpu_seconds: float = 0.0
 
@@ -149,7 +154,15 @@ class Unit(ABC):
     def statuses(self) -> list[ActorStatus]:
         return [
             ActorStatus(
-                m.post.role, m.post.rank, m.name, m.pid, self.state, self.restarts, self.last_death, m.post.place or 0
+                m.post.role,
+                m.post.rank,
+                m.name,
+                m.pid,
+                self.state,
+                self.restarts,
+                self.last_death,
+                m.post.place or 0,
+                m.address,
             )
             for m in self.members
         ]
@@ -158,12 +171,12 @@ class Unit(ABC):
         host, children = self.host, []
         try:
             with ExitStack() as handed_over:
-                posts, life = self.posts(handed_over), next(_lives)
+                posts, life = self.posts(handed_over), f"{NODE}{next(_lives)}"
                 self.members = [Member(post, f"{re.sub('[ /]', '-', post.title)}.{life}", self) for post in posts]
                 host.members.update((member.name, member) for member in self.members)
                 for member in self.members:
                     role, rank, arguments, _ = member.post
-                    context = Context(member.name, rank, host.directory, host.config)
+                    context = Context(member.name, rank, host.directory, host.config, host.network)
                     member.child = await host.launcher.launch(host.entries[role], context, **arguments)
                     children.append(member.child)
         except (OSError, EOFError) as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from greenroom.actors.blame import FatalStep, StepRecord
 from greenroom.actors.board import Board
@@ -25,9 +25,17 @@ class LoneActor(Unit):
         return [self._post]
 
 
+class Door(NamedTuple):
+    """What one API server serves."""
+
+    listener: Descriptor
+    ranks: range | None = None  # its own, if not all
+    probes_only: bool = False
+
+
 class ApiUnit(LoneActor):
-    def __init__(self, host: Host, index: int, model: ModelInfo, board: Board, listener: Descriptor) -> None:
-        super().__init__(host, "api", index, model=model, board=board, listener=listener)
+    def __init__(self, host: Host, index: int, model: ModelInfo, board: Board, door: Door) -> None:
+        super().__init__(host, "api", index, model=model, board=board, door=door)
         self._board = board
 
     def after_death(self, culprit: Post | None, death: Death) -> tuple[bool, frozenset[int]]:
@@ -45,9 +53,11 @@ class Rank(Unit):
         model: ModelInfo,
         board: Board,
         weights: Mapping[tuple[int, Seat], Descriptor],
+        store: Descriptor | None,
         blame: Callable[[FatalStep, bool], None],
     ) -> None:
-        """`weights` are by NUMA node and seat."""
+        """`weights` are by NUMA node and seat. `store` is the host's memory for KV blocks."""
+        self._store = store
         self.indices = range(index, index + host.config.ranks_in_step)
         super().__init__(host, f"rank {index}" if len(self.indices) == 1 else "the group of ranks", index)
         self.placements: list[Placement] = []  # by worker

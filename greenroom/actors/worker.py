@@ -70,8 +70,8 @@ class Worker(Actor):
                 super().receive(message, sender)
 
     def roster_changed(self, previous: Roster) -> None:
-        if self.config.ranks_in_step > 1 and self.follow_coordinator():
-            self._wake_others(0)  # the last coordinator may have taken a call with it
+        if self.config.ranks_in_step > 1:  # the last coordinator may have taken a call with it
+            self.follow_coordinator(lambda: self._wake_others(0))
 
     def _wake_others(self, wave: int) -> None:
         self._lockstep.wake(wave)

@@ -1,4 +1,7 @@
-"""The supervisor of an `LLM`. Its argument is a pipe that brings the settings, and whose next event means stop."""
+"""The supervisor of an `LLM`, or of a rank under Ray.
+
+Its argument is a pipe that brings the settings, and whose next event means stop.
+"""
 
 import asyncio
 import contextlib
@@ -31,7 +34,7 @@ def main(pipe: Connection) -> None:
         loop.add_reader(pipe.fileno(), stop)
         await supervisor.run(lambda model: tell(Started(directory, model)))
 
-    run_pool(msgspec.msgpack.decode(pipe.recv_bytes(), type=EngineConfig), None, run, report)
+    run_pool(msgspec.msgpack.decode(pipe.recv_bytes(), type=EngineConfig), [], run, report)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ def _run(given: dict) -> None:
 
         if key := os.environ.get("GREENROOM_API_KEY") or os.environ.get("VLLM_API_KEY"):
             given.setdefault("api_key", [key])
+        given.setdefault("data_parallel_key", os.environ.get("GREENROOM_DATA_PARALLEL_KEY") or None)
         del given["ignored"]
         given["model"] = given.pop("positional_model") or given.get("model")
         if not given["model"]:

@@ -10,31 +10,32 @@ from setproctitle import setproctitle
 
 from greenroom.actors.run_directory import run_directory
 from greenroom.actors.supervisor import Supervisor
+from greenroom.actors.units import Door
 from greenroom.config import EngineConfig
 from greenroom.errors import GreenroomError
 from greenroom.logs import start_logging
 from greenroom.messages import Role
-from greenroom.shm.segment import Descriptor
 
 ENTRIES: dict[Role, str] = {
     "inspector": "greenroom.frontend.inspector:Inspector",
     "api": "greenroom.http.server:ApiServer",
     "coordinator": "greenroom.actors.coordinator:Coordinator",
     "engine": "greenroom.actors.core:EngineCore",
+    "placer": "greenroom.actors.placer:Placer",
     "worker": "greenroom.actors.worker:Worker",
 }
 
 
 def run_pool(
     config: EngineConfig,
-    listener: Descriptor | None,
+    doors: list[Door],
     run: Callable[[Supervisor, str], Coroutine[Any, Any, None]],
     report: Callable[[GreenroomError], None],
 ) -> NoReturn:
     """Call `run` with a supervisor and its directory, `report` if it fails, and exit."""
 
     async def supervise(directory: str) -> None:
-        await run(Supervisor(config, directory, ENTRIES, "greenroom.cli.preload", listener), directory)
+        await run(Supervisor(config, directory, ENTRIES, "greenroom.cli.preload", doors), directory)
 
     setproctitle("greenroom: supervisor")  # which also takes keys off the command line
     start_logging("supervisor", config.log_level)

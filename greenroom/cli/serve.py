@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from greenroom.actors.supervisor import Supervisor
+from greenroom.actors.units import Door
 from greenroom.cli.pool import run_pool
 from greenroom.config import LISTEN_BACKLOG, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
@@ -17,24 +18,47 @@ from greenroom.shm.segment import Descriptor
 
 def serve(config: ServerConfig) -> None:
     _check_tls(config)
-    if config.uds:
-        listener, url = _listen_on_path(Path(config.uds)), f"unix:{config.uds}"
-    else:
-        listener = _listen(config)
-        host, port = listener.getsockname()[:2]
-        url = f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+    doors, urls = _open_doors(config)
+
+    def announce(_: object) -> None:
+        if doors:
+            log.info("Serving %s at %s", config.model_names[0], " ".join(urls))
+        else:
+            log.info("Serving %s for %s:%d", config.model, config.data_parallel_address, config.data_parallel_rpc_port)
 
     async def run(supervisor: Supervisor, directory: str) -> None:
         try:
-            await supervisor.run(lambda _: log.info("Serving %s at %s", config.model_names[0], url))
+            await supervisor.run(announce)
         finally:
-            if config.uds:
+            if config.uds and doors:
                 Path(config.uds).unlink(missing_ok=True)
 
     def report(error: GreenroomError) -> None:
         print(f"greenroom: error: {error}", file=sys.stderr, flush=True)
 
-    run_pool(config, Descriptor(listener.fileno()), run, report)
+    run_pool(config, doors, run, report)
+
+
+def _open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
+    """One for each API server, and their URLs."""
+
+    def door(port: int, ranks: range | None, probes_only: bool = False) -> Door:
+        listener = _listen_on_path(Path(config.uds)) if config.uds else _listen(config, port)
+        if config.uds:
+            urls.append(f"unix:{config.uds}")
+        else:
+            host, port = listener.getsockname()[:2]
+            urls.append(f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}")
+        return Door(Descriptor(listener.detach()), ranks, probes_only)
+
+    own, urls = config.local_ranks, list[str]()
+    if config.headless:
+        return [], []
+    if config.data_parallel_multi_port_external_lb:
+        doors = [door(config.port and config.port + index, own[index : index + 1]) for index in range(len(own))]
+        return [*doors * (config.api_server_count or 1), door(config.data_parallel_supervisor_port, own, True)], urls
+    count = config.api_server_count or (len(own) if config.serves_own_ranks else config.data_parallel_size)
+    return [door(config.port, own if config.serves_own_ranks else None)] * count, urls
 
 
 def _check_tls(config: ServerConfig) -> None:
@@ -62,17 +86,15 @@ def _listen_on_path(path: Path) -> socket.socket:
     return listener
 
 
-def _listen(config: ServerConfig) -> socket.socket:
+def _listen(config: ServerConfig, port: int) -> socket.socket:
     """Before anything slow, so that a port in use is the first thing reported."""
     try:
         family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, config.port), family=family, backlog=LISTEN_BACKLOG)
-    except (OSError, TypeError) as error:
+        listener = socket.create_server((config.host, port), family=family, backlog=LISTEN_BACKLOG)
+    except (OSError, TypeError, OverflowError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise ConfigError(
-                f"Port {config.port} on {config.host} is already in use; choose another with --port"
-            ) from None
-        raise ConfigError(f"Cannot listen on --host {config.host} --port {config.port}: {error}") from None
+            raise ConfigError(f"Port {port} on {config.host} is already in use; choose another with --port") from None
+        raise ConfigError(f"Cannot listen on --host {config.host} --port {port}: {error}") from None
     # Connections inherit this: the kernel drops one whose client has stopped reading, and its request is aborted.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.stalled_client_timeout * 1000))
     return listener

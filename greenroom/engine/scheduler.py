@@ -209,7 +209,14 @@ class Scheduler:
             heapq.heapify(self._waiting)
         attempt = sequence.attempt
         return Output(
-            attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, sequence.admitted
+            attempt.id,
+            attempt.number,
+            offset,
+            tokens,
+            logprobs,
+            finish,
+            sequence.cached_tokens,
+            sequence.admitted - sequence.request.arrival,
         )
 
     def _may_preempt(self, sequence: Sequence, index: int) -> bool:

@@ -29,22 +29,21 @@ class Module(msgspec.Struct):
 
 
 class AdapterShelf:
-    def __init__(self, directory: str, config: EngineConfig, model: ModelInfo) -> None:
-        self._folder, self._config, self._model = Path(directory, "adapters"), config, model
-        self._folder.mkdir(exist_ok=True)
+    def __init__(self, config: EngineConfig, model: ModelInfo) -> None:
+        self._folder, self._config, self._model = Path(model.adapter_folder), config, model
 
     def names(self) -> list[str]:
         return sorted(unquote(link.stem) for link in self._folder.glob("*.name"))
 
     def find(self, name: str) -> str | None:
-        """Its copy, which lasts while `keep` is called for it now and then."""
+        """The digest of its copy, which lasts while `keep` is called for it now and then."""
         with contextlib.suppress(OSError, RequestError):
-            self.keep(copy := os.readlink(self._link(name)))
-            return copy
+            self.keep(digest := os.readlink(self._link(name)))
+            return digest
         return None
 
-    def keep(self, copy: str) -> None:
-        os.utime(copy)
+    def keep(self, digest: str) -> None:
+        os.utime(self._folder / digest)
 
     def _copy(self, path: str) -> str:
         if not self._config.adapter_slots:
@@ -57,10 +56,14 @@ class AdapterShelf:
         copy = self._folder / f"{hashlib.sha256(data).hexdigest()}.safetensors"
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             Path(scratch, "new").write_bytes(data)
-            return str(Path(scratch, "new").replace(copy))
+            return Path(scratch, "new").replace(copy).name
 
     def load(self, name: str, path: str, replace: bool = False) -> None:
         """Requests that are running keep the weights that they began with."""
+        self._check_one_node()
+        self._load(name, path, replace)
+
+    def _load(self, name: str, path: str, replace: bool = False) -> None:
         link = self._link(name)
         if name in getattr(self._config, "model_names", ()):
             raise RequestError(f"`{name}` is the name of the base model", "lora_name")
@@ -81,15 +84,22 @@ class AdapterShelf:
                 )
                 if not module.path:
                     raise ValueError("it must be NAME=PATH")
-                self.load(module.name, module.path)
+                self._load(module.name, module.path)
             except ValueError as error:
                 raise ConfigError(f"--lora-modules {given}: {error}") from None
 
     def unload(self, name: str) -> None:
+        self._check_one_node()
         if not self.find(name):
             raise RequestError(f"There is no adapter `{name[:256]}`", "lora_name", 404)
         self._link(name).unlink(missing_ok=True)
         self._sweep()
+
+    def _check_one_node(self) -> None:
+        if self._config.spans_nodes:
+            raise RequestError(
+                "With several nodes the adapters are fixed: give each node the same --lora-modules", status=409
+            )
 
     def _link(self, name: str) -> Path:
         if not (name.isprintable() and 0 < len(quoted := quote(name, safe="")) <= LONGEST_NAME):

@@ -50,7 +50,7 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
         info.max_len = tokens
     cache_bytes = sum(group.blocks * size for group, size in zip(info.cache_groups, block_bytes, strict=True))
     most_workers = len(info.gpus) or room // (WORKER_BYTES + cache_bytes)
-    info.max_ranks = min(MAX_RANKS, max(config.data_parallel_size, most_workers // config.workers_per_rank))
+    info.max_ranks = min(MAX_RANKS, max(len(config.local_ranks), most_workers // config.workers_per_rank))
     log.info(
         "%s: %.2f GiB of %s weights; per worker, a KV cache of %.2f GiB for %d tokens",
         config.model, build.weight_bytes / GIB, build.planner.name or info.dtype, cache_bytes / GIB, tokens,
@@ -74,7 +74,7 @@ def _block_bytes(build: Builder, window: int) -> int:
 def _host_room(config: EngineConfig, weight_bytes: dict[Seat, int]) -> int:
     """The memory that is left beside the weights, which have one copy on each NUMA node in use."""
     topology = read_topology()
-    placements = plan_placement(topology, config.data_parallel_size * config.workers_per_rank)
+    placements = plan_placement(topology, len(config.local_ranks) * config.workers_per_rank)
     copies = {(placement.node, seat) for placement, seat in zip(placements, itertools.cycle(weight_bytes))}
     nodes, needed = len({node for node, _ in copies}), sum(weight_bytes[seat] for _, seat in copies)
     available = available_memory() * (nodes if config.numa_bind else len(topology.nodes)) // len(topology.nodes)
@@ -84,7 +84,7 @@ def _host_room(config: EngineConfig, weight_bytes: dict[Seat, int]) -> int:
 
 
 def _host_cache_memory(config: EngineConfig, room: int) -> int:
-    workers = config.data_parallel_size * config.workers_per_rank
+    workers = len(config.local_ranks) * config.workers_per_rank
     most = max(0, room // workers - WORKER_BYTES)
     if not most or (config.kv_cache_memory_bytes or 0) > most:
         raise ConfigError(
@@ -98,7 +98,7 @@ def _gpu_cache_memory(config: EngineConfig, info: ModelInfo, weight_bytes: dict[
     if config.kv_cache_memory_bytes:
         return config.kv_cache_memory_bytes
     allowances = []
-    for gpu in info.gpus[: config.data_parallel_size * config.workers_per_rank]:
+    for gpu in info.gpus[: len(config.local_ranks) * config.workers_per_rank]:
         free, total = torch.cuda.mem_get_info(gpu.device)
         allowances.append(int(total * config.gpu_memory_utilization))
         if free < allowances[-1]:

@@ -1,19 +1,16 @@
 """A front end inside the user's own process, and the supervisor that it talks to."""
 
 import asyncio
-import contextlib
 import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import Future
-from multiprocessing import Pipe
 
-import msgspec
 import uvloop
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
+from greenroom.actors.embedding import EmbeddedPool
+from greenroom.actors.network import Network
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.frontend.frontend import Frontend
@@ -25,20 +22,11 @@ class EmbeddedEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         self._owner = os.getpid()
-        self._pipe, theirs = Pipe()
-        with theirs:
-            # A fresh interpreter: a fork server's children would import the user's script. Its own session
-            # keeps it out of reach of Ctrl-C, which should only interrupt the call in progress.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "greenroom.cli.embedded", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._pool = EmbeddedPool(config)
+        self._pipe = self._pool.pipe
         self._thread: threading.Thread | None = None
         try:
-            self._pipe.send_bytes(msgspec.msgpack.encode(config))
-            answer = self._read()
+            answer = self._pool.read()
             if isinstance(answer, LastWords):
                 raise (ConfigError if answer.kind == "config" else GreenroomError)(answer.reason)
             made: Future[Frontend] = Future()
@@ -52,24 +40,18 @@ class EmbeddedEngine:
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy of the user's process
             return
-        with contextlib.suppress(OSError):
-            self._pipe.send_bytes(b"")
-        self._process.wait()
+        self._pool.stop()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
         self._pipe.close()
-
-    def _read(self) -> Started | LastWords:
-        try:
-            return msgspec.msgpack.decode(self._pipe.recv_bytes(), type=Started | LastWords)
-        except (EOFError, OSError):
-            return LastWords("The engine has shut down", "crash")
 
     async def _serve(self, config: EngineConfig, started: Started, made: Future[Frontend]) -> None:
         board, gone = Board.create(1), asyncio.Event()
         board.segment.close()
         try:
-            frontend = Frontend(Context("llm", 0, started.directory, config), started.model, board)
+            key = config.data_parallel_key
+            network = Network.toward(config.data_parallel_address, key) if key else None
+            frontend = Frontend(Context("llm", 0, started.directory, config, network), started.model, board)
         except Exception as error:
             made.set_exception(error)
             return
@@ -81,7 +63,7 @@ class EmbeddedEngine:
         made.set_result(frontend)
         await gone.wait()
         frontend.loop.remove_reader(self._pipe.fileno())
-        words = LastWords(repr(running.exception()), "crash") if running.done() else self._read()
+        words = LastWords(repr(running.exception()), "crash") if running.done() else self._pool.read()
         frontend.receive(Roster("stopping", [], words.reason if isinstance(words, LastWords) else ""), "")
         while frontend.generations:
             await asyncio.sleep(0.01)

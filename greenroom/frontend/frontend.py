@@ -8,12 +8,13 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
+import numpy as np
 
 from greenroom.actors.base import Actor, Context
 from greenroom.actors.board import FAILOVERS, Board
-from greenroom.actors.coordinator import RankView
 from greenroom.actors.mailbox import Mailbox
 from greenroom.errors import PoisonError, RequestError, UnavailableError
 from greenroom.frontend.accounting import count_ending, count_tokens
@@ -25,6 +26,7 @@ from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.frontend.vetting import Setup, Vetter
 from greenroom.messages import (
     Abort,
+    ActorStatus,
     Attempt,
     Blame,
     Message,
@@ -38,6 +40,7 @@ from greenroom.messages import (
 )
 
 KEEP_ALIVE_SECONDS = 2.0
+VERDICT_SECONDS = 1.5  # after a link breaks, for word of a death and of the requests to blame for it
 # A kill from outside during a sequence's step is one strike: that is its doing only if the machine ran out of memory.
 CRASH_STRIKES, SUSPECT_STRIKES, FATAL_STRIKES = 6, 2, 12
 MOST_LONE_CRASHES = 2  # even with progress between them
@@ -50,21 +53,25 @@ class Engine:
     mailbox: Mailbox
     cells: "memoryview[float]"
     choices: dict[int, Choice] = field(default_factory=dict)
+    broken: bool = False
 
 
 class Frontend(Actor):
-    def __init__(self, context: Context, model: ModelInfo, board: Board) -> None:
+    def __init__(self, context: Context, model: ModelInfo, board: Board, own_ranks: range | None = None) -> None:
+        """With `own_ranks`, it uses others only while none of those is ready."""
         super().__init__(context)
-        self.model, self.board = model, board
+        self.model, self.board, self.own_ranks = model, board, own_ranks
         self.tokenizer = Tokenizer(model.tokenizer_folder)
         self.requests = RequestMaker(self.config, model, self.tokenizer)
-        self.adapters = AdapterShelf(context.directory, self.config, model)
+        self.adapters = AdapterShelf(self.config, model)
         self.vetter = Vetter(self._grammar_setup)
         self.started = asyncio.Event()
         self.generations: set[Generation] = set()
-        self.views: dict[str, RankView] = {}
-        self._router = Router(board, context.index, self.config.block_size)
+        self.router = Router(board, context.index, self.config.block_size)
         self._engines: dict[str, Engine] = {}
+        self._statuses: dict[int, ActorStatus] = {}  # of engines, by rank
+        self._usable: dict[int, Engine] = {}
+        self._decoding = self._prefilling = np.zeros(0, int)  # ranks to choose from
         self._unplaced: dict[Choice, float] = {}  # since when
         self._seeds = random.Random(f"{self.config.seed} {context.name}")
         self._ids = itertools.count(secrets.randbits(62))  # unique across front ends and their restarts
@@ -77,7 +84,7 @@ class Frontend(Actor):
     def generate(self, request: Request, streamed: bool) -> Iterator[Generation]:
         """Start a request that has been vetted. Whatever is left of it on exit is aborted."""
         self.check_open()
-        self._check_rank(request.options.data_parallel_rank)
+        self._check_rank(self._pinned_rank(request))
         generation, params = Generation(request, self.tokenizer, streamed), request.params
         for prompt in request.prompts:
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed or 0
@@ -99,6 +106,9 @@ class Frontend(Actor):
         if self.roster.phase in ("draining", "stopping"):
             raise UnavailableError(self.roster.stop_reason)
 
+    def own_engines(self) -> list[ActorStatus]:
+        return [one for one in self.living("engine").values() if not self.own_ranks or one.rank in self.own_ranks]
+
     def fail(self, generation: Generation, error: Exception, reason: str = "error") -> None:
         if generation.unfinished and not generation.error:
             generation.error = error
@@ -113,7 +123,7 @@ class Frontend(Actor):
                     self._take(engine, output, now)
             case Reports(reports):
                 for report in reports:
-                    self.views.setdefault(report.engine, RankView()).apply(report)
+                    self.router.apply(report)
             case Blame():
                 self._strike(message)
             case _:
@@ -125,15 +135,26 @@ class Frontend(Actor):
         if self.roster.phase == "stopping":
             for generation in self.generations:
                 self.fail(generation, UnavailableError(self.roster.stop_reason))
-        if coordinator := self.follow_coordinator():
-            coordinator.send(Subscribe())
+        self.follow_coordinator(lambda: self.coordinator and self.coordinator.send(Subscribe()))
+        self._follow_engines()
+
+    def _follow_engines(self) -> None:
         living = self.living("engine")
         for name in self._engines.keys() - living.keys():
             self._lose(name)
         for name in living.keys() - self._engines.keys():
-            rank = living[name].rank
-            self._engines[name] = Engine(rank, self.open_mailbox(name), self.board.cells(self.context.index, rank))
-        self.views = {name: self.views.get(name) or RankView() for name in living}
+            mailbox, rank = self.connect(living[name], partial(self._link_changed, name)), living[name].rank
+            self._engines[name] = Engine(rank, mailbox, self.board.cells(self.context.index, rank))
+        self.router.know({name: status.rank for name, status in living.items()})
+        self._statuses = {actor.rank: actor for actor in self.roster.actors if actor.role == "engine"}
+        usable = {name: engine for name, engine in self._engines.items() if engine.mailbox.linked and not engine.broken}
+        self._usable = {engine.rank: engine for name, engine in usable.items() if living[name].state == "ready"}
+        prefilling = [rank for rank in sorted(self._usable) if rank < self.config.prefill_ranks]
+        decoding = sorted(self._usable)[len(prefilling) :] or prefilling
+        self._prefilling, self._decoding = (
+            np.array([rank for rank in ranks if rank in (self.own_ranks or ())] or ranks, int)
+            for ranks in (prefilling, decoding)
+        )
         self._place(list(self._unplaced))
 
     def tick(self) -> None:
@@ -159,7 +180,7 @@ class Frontend(Actor):
             self._place([choice])
             return
         if not before:
-            choice.cached_tokens, choice.admitted_at = output.cached_tokens, output.admitted
+            choice.cached_tokens, choice.admitted_at = output.cached_tokens, generation.arrived_at + output.queued
         choice.extend(output)
         choice.strikes = choice.losses = 0
         count_tokens(engine.cells, choice, before, now)
@@ -167,6 +188,9 @@ class Frontend(Actor):
             count_ending(engine.cells, choice, choice.finish_reason)
             self._release(engine, [choice.id], tell=not output.finish)
             generation.unfinished -= 1
+        elif output.extra and output.extra.handed_over:
+            self._release(engine, [choice.id], tell=False)
+            self._place([choice])
         if generation.streamed or not generation.unfinished:
             generation.wake(now)
 
@@ -181,18 +205,18 @@ class Frontend(Actor):
                     self._unplaced.setdefault(choice, time.monotonic())
 
     def _engine_for(self, choice: Choice) -> Engine | None:
-        statuses = [actor for actor in self.roster.actors if actor.role == "engine"]
-        ready = {actor.rank: actor.name for actor in statuses if actor.state == "ready"}
-        rank = None if choice.attempt else choice.generation.request.options.data_parallel_rank
-        if all(actor.rank != rank or actor.state == "down" for actor in statuses):
+        ready, statuses, prompt = self._usable, self._statuses, choice.prompt
+        rank = None if choice.attempt else self._pinned_rank(choice.generation.request)
+        if rank not in statuses or statuses[rank].state == "down":
             rank = None  # its rank has gone while it waited
         if ready and choice.strikes >= SUSPECT_STRIKES:
             # All suspects go to one rank, and not to the last one standing while another is on its way.
-            if len(ready) > 1 or all(actor.state != "starting" for actor in statuses):
+            if len(ready) > 1 or all(actor.state != "starting" for actor in statuses.values()):
                 rank = max(ready)
         elif ready and rank is None:
-            rank = self._router.choose({rank: self.views[name] for rank, name in ready.items()}, choice.prompt.hashes)
-        return self._engines[ready[rank]] if rank in ready else None
+            to_prefill = len(self._prefilling) and prompt.hashes and not choice.tokens  # only full blocks can move
+            rank = self.router.choose(self._prefilling if to_prefill else self._decoding, prompt.hashes)
+        return None if rank is None else ready.get(rank)
 
     def _submit(self, engine: Engine, choices: list[Choice]) -> None:
         attempts = []
@@ -206,12 +230,15 @@ class Frontend(Actor):
         self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
         prompt, generation = choices[0].prompt, choices[0].generation
         request, params = generation.request, generation.request.params
+        only_prefills = engine.rank < self.config.prefill_ranks and engine.rank not in self._decoding
+        hand_over = only_prefills and not choices[0].tokens and self._pinned_rank(request) is None
         if params.stop:  # a rank has no use for them
             params = msgspec.structs.replace(params, stop=None)
         engine.mailbox.send(
             Submit(
                 prompt.packed, request.salt, prompt.hashes, params, prompt.max_tokens, request.end_ids,
-                request.options.priority, generation.arrived_at, attempts, request.guide, request.options.adapter,
+                request.options.priority, generation.arrived_at - time.monotonic(), attempts, request.guide,
+                request.options.adapter, hand_over,
             )
         )  # fmt: skip
 
@@ -224,6 +251,18 @@ class Frontend(Actor):
                     choice.lone_crashes += blame.crashed and len(blame.sequences) == 1
                     if choice.strikes >= FATAL_STRIKES or choice.lone_crashes > MOST_LONE_CRASHES:
                         self.fail(choice.generation, PoisonError("The request killed a rank, and did so again alone"))
+
+    def _link_changed(self, name: str) -> None:
+        def give_up() -> None:
+            if self._engines.get(name) is engine:
+                self._lose(name)
+                self._follow_engines()
+
+        engine = self._engines[name]
+        if not engine.mailbox.linked:
+            engine.broken = True
+            self.loop.call_later(VERDICT_SECONDS, give_up)
+        self._follow_engines()
 
     def _lose(self, name: str) -> None:
         engine = self._engines.pop(name)
@@ -259,10 +298,19 @@ class Frontend(Actor):
         backend = self.tokenizer.backend
         return backend.to_str(), max(self.model.vocab_size, backend.get_vocab_size()), self.model.eos_ids
 
+    def _pinned_rank(self, request: Request) -> int | None:
+        """A client counts from the first rank that this front end serves."""
+        rank = request.options.data_parallel_rank
+        return rank if rank is None or not self.own_ranks else rank + self.own_ranks.start
+
     def _check_rank(self, rank: int | None) -> None:
         if rank is not None:
-            states = {actor.rank: actor.state for actor in self.roster.actors if actor.role == "engine"}
-            if rank not in states:
-                raise RequestError(f"There is no data-parallel rank {rank}; ranks go from 0 to {len(states) - 1}")
-            if states[rank] == "down":
+            ranks = self.own_ranks or range(
+                self.config.data_parallel_size if self.config.spans_nodes else len(self._statuses)
+            )
+            if rank not in ranks:
+                raise RequestError(
+                    f"There is no data-parallel rank {rank - ranks.start}; ranks go from 0 to {len(ranks) - 1}"
+                )
+            if rank not in self._statuses or self._statuses[rank].state == "down":
                 raise UnavailableError(f"Rank {rank} is down")

@@ -4,6 +4,7 @@ It is a process of its own so that the supervisor never imports torch or touches
 """
 
 import asyncio
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from greenroom.errors import ConfigError, RequestError, checked
 from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.capacity import fit_cache
 from greenroom.frontend.chats import Chat, ChatMessage
+from greenroom.frontend.identity import identify
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.kernels.choice import choose_kernels
 from greenroom.logs import log
-from greenroom.messages import ModelInfo, Pooling
+from greenroom.messages import CacheGroup, ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, weight_files
 from greenroom.models.decoder import Decoder
@@ -51,13 +53,16 @@ SAMPLING_KEYS = (
 class Inspector(Actor):
     async def start(self) -> None:
         torch.set_num_threads(1)  # dry runs are many small operations, which a busy host stalls if they are shared
-        info = await asyncio.to_thread(inspect_model, self.config)
-        await asyncio.to_thread(AdapterShelf(self.context.directory, self.config, info).load_modules)
-        self.supervisor.send(info)
+        self.supervisor.send(await asyncio.to_thread(inspect_model, self.config, self.context.directory))
 
 
-def inspect_model(config: EngineConfig) -> ModelInfo:
+def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
+    """Adapters are kept in `directory`."""
     info, build = _describe(config)
+    info.adapter_folder = tempfile.mkdtemp(prefix="adapters-", dir=directory) if directory else ""
+    AdapterShelf(config, info).load_modules()
+    if config.spans_nodes or config.kv_transfer_config:
+        info.identity = identify(config, info)
     builds, wish = [build], config.speculative_config
     if wish is None:
         # Ranks in step cannot wait for one another's drafts.
@@ -70,6 +75,9 @@ def inspect_model(config: EngineConfig) -> ModelInfo:
         if wish.method == "draft_model":
             info.draft, draft_build = _describe_draft(config, info)
             builds.append(draft_build)
+    if not config.local_ranks:  # a head's front ends need to know only that there is a cache
+        info.cache_groups = [CacheGroup(window, 1) for window in build.windows]
+        return info
     fit_cache(config, info, builds)
     if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:
         raise ConfigError(

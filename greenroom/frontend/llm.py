@@ -158,7 +158,7 @@ class LLM:
         self.close()
 
     def _adapters(self, given: Any, prompts: list[Any]) -> list[str]:
-        """Each prompt's adapter's file. An engine keeps those that it has read for as long as it lives."""
+        """Each prompt's adapter's digest. An engine keeps those that it has read for as long as it lives."""
         shelf, each, files = self._frontend.adapters, _each(given, prompts, "lora_request"), {None: ""}
         if not all(isinstance(wish, LoRARequest | None) for wish in each):
             raise RequestError("`lora_request` takes a LoRARequest, or one for each prompt", "lora_request")

@@ -36,7 +36,7 @@ class Options(msgspec.Struct):
     cache_salt: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)] | None = None
     data_parallel_rank: int | None = None
     tenant: bytes = b""  # stands for the API key; the server sets it
-    adapter: str = ""  # its file; likewise
+    adapter: str = ""  # the digest of its weights; likewise
 
 
 @dataclass(slots=True)

@@ -38,6 +38,15 @@ EXCHANGES: dict[str, type[Exchange]] = {
 }
 
 
+def make_probe_app() -> Starlette:
+    """For the port that answers for all of a node's ranks."""
+    routes = [
+        Route("/health", operations.health),
+        *(Route(path, operations.all_ready) for path in ("/ready", "/readyz")),
+    ]
+    return Starlette(routes=routes, exception_handlers={GreenroomError: error_response})
+
+
 def make_app(config: ServerConfig) -> Starlette:
     routes = [
         *(Route(path, exchange.endpoint, methods=["POST"]) for path, exchange in EXCHANGES.items()),

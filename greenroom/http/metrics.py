@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from greenroom.actors.board import METRICS
+from greenroom.messages import ActorStatus
 
 if TYPE_CHECKING:
     from greenroom.http.server import ApiServer
@@ -45,11 +46,16 @@ class BoardCollector(Collector):
             "enable_prefix_caching": str(server.config.enable_prefix_caching),
         }
         restarts = Family("greenroom:restarts", "Times that an actor was started again", "counter")
-        for actor in (actor for actor in server.roster.actors if not actor.place):  # a rank restarts as a whole
+        for actor in (actor for actor in server.roster.actors if _is_counted(actor)):
             restarts.add_sample(f"{restarts.name}_total", {"role": actor.role, "rank": str(actor.rank)}, actor.restarts)
             if actor.role == "engine":
                 cache.add_sample(cache.name, settings | {"engine": str(actor.rank)}, 1)
         yield from (cache, restarts)
+
+
+def _is_counted(actor: ActorStatus) -> bool:
+    """A rank restarts as a whole, and other nodes' API servers are theirs to count."""
+    return not actor.place and (not actor.node or actor.role in ("engine", "worker"))
 
 
 async def metrics(http: Request) -> Response:

@@ -37,7 +37,7 @@ async def health(http: Request) -> Response:
     server: ApiServer = http.app.state.server
     if server.roster.phase == "starting":
         raise UnavailableError("The server is starting")
-    if not server.living("engine"):
+    if not server.own_engines():
         raise UnavailableError("No rank is running")
     return Response()
 
@@ -48,6 +48,13 @@ async def ready(http: Request) -> Response:
     return await health(http)
 
 
+async def all_ready(http: Request) -> Response:
+    server: ApiServer = http.app.state.server
+    if missing := set(server.own_ranks or ()) - {engine.rank for engine in server.own_engines()}:
+        raise UnavailableError(f"Rank {min(missing)} is not running")
+    return await ready(http)
+
+
 async def version(http: Request) -> Response:
     return JsonResponse({"version": __version__})
 
@@ -56,7 +63,7 @@ async def status(http: Request) -> Response:
     server: ApiServer = http.app.state.server
     actors, now = msgspec.to_builtins(server.roster.actors), time.monotonic()
     for actor in actors:
-        if view := server.views.get(actor["name"]):
+        if view := server.router.views.get(actor["name"]):
             actor.update(running=view.running, waiting=view.waiting, kv_cache_usage=view.cache_usage)
             actor["report_age_seconds"] = round(now - view.heard_at, 3)
     return JsonResponse({"phase": server.roster.phase, "answered_by": os.getpid(), "actors": actors})

@@ -12,16 +12,16 @@ import uvicorn
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
+from greenroom.actors.units import Door
 from greenroom.config import LISTEN_BACKLOG, ServerConfig
 from greenroom.errors import RequestError, UnavailableError
 from greenroom.frontend.frontend import KEEP_ALIVE_SECONDS, Frontend
 from greenroom.frontend.generation import Generation
-from greenroom.http.app import make_app
+from greenroom.http.app import make_app, make_probe_app
 from greenroom.http.connections import SignalFreeServer, protocol_with_deadline
 from greenroom.http.exchange import HEAVY_BYTES
 from greenroom.http.response_store import ResponseStore
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
-from greenroom.shm.segment import Descriptor
 
 ACCEPTS_PER_TURN = 8  # the loop takes one connection from each descriptor in a turn, and a busy turn is long
 MOST_BUFFERED_BYTES = 512 << 20
@@ -29,18 +29,18 @@ IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so 
 
 
 class ApiServer(Frontend):
-    def __init__(self, context: Context, model: ModelInfo, board: Board, listener: Descriptor) -> None:
-        super().__init__(context, model, board)
+    def __init__(self, context: Context, model: ModelInfo, board: Board, door: Door) -> None:
+        super().__init__(context, model, board, door.ranks)
         assert isinstance(self.config, ServerConfig)
         self.settings, self.created = self.config, int(time.time())
-        self._listener = socket.socket(fileno=listener.fileno())
+        self._listener = socket.socket(fileno=door.listener.fileno())
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
         self._knows_pool = asyncio.Event()
         self.heavy_lane, self._buffered_bytes = ThreadPoolExecutor(1), 0
         self._readers: dict[Generation, asyncio.Task] = {}
         self.store = ResponseStore(context.directory, self.settings.response_store_bytes, board.front_ends)
-        app = make_app(self.settings)
+        app = make_probe_app() if door.probes_only else make_app(self.settings)
         app.state.server = self
         self._uvicorn = SignalFreeServer(
             uvicorn.Config(

@@ -91,7 +91,7 @@ class Runner:
     def _admit(self, plan: Plan) -> None:
         for admission in plan.admissions:
             if self._model.adapters and admission.adapter:
-                self._model.adapters.load(admission.adapter_slot, admission.adapter)
+                self._model.adapters.load(admission.adapter_slot, f"{self._info.adapter_folder}/{admission.adapter}")
             self._adapted[admission.slot] = bool(admission.adapter)
             if self._team.stages.last:
                 self._scorer.admit(admission)

@@ -14,8 +14,8 @@ from greenroom.messages import Abort
 def test_a_burst_arrives_whole_and_a_broken_frame_is_dropped():
     async def exchange(directory):
         inbox = asyncio.Queue()
-        router = Mailbox(directory, "router", lambda message, sender: inbox.put_nowait((message, sender)))
-        dealer = Mailbox(directory, "dealer", lambda *_: None, peer="router")
+        router = Mailbox.local(directory, "router", lambda message, sender: inbox.put_nowait((message, sender)))
+        dealer = Mailbox.local(directory, "dealer", lambda *_: None, peer="router")
         for number in range(5000):
             dealer.send(Abort([number]))
         assert [await inbox.get() for _ in range(5000)] == [(Abort([number]), "dealer") for number in range(5000)]

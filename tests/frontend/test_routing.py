@@ -1,6 +1,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from greenroom.actors.board import Board
@@ -30,7 +31,28 @@ def holding(blocks, **load):
 def test_cached_prefix_is_weighed_against_load(views, in_flight, expected):
     board = Board.create(2)
     board.in_flight[0, :2] = in_flight
-    assert [Router(board, row, 16).choose(dict(enumerate(views)), HASHES) for row in (0, 1)] == [expected] * 2
+    for router in (Router(board, row, 16) for row in (0, 1)):
+        router.apply(views[0].as_report("early"))
+        router.know({"early": 0, "gone": 1})
+        router.apply(holding(500).as_report("gone"))
+        router.know({"early": 0, "late": 1})
+        router.apply(views[1].as_report("late"))
+        assert router.choose(np.arange(2), HASHES) == expected
+
+
+def test_among_many_ranks_the_longest_prefix_wins():
+    rng, router = random.Random(0), Router(Board.create(1), 0, 16)
+    router.know({str(rank): rank for rank in range(256)})
+    lengths = [rng.randrange(300) for _ in range(256)]
+    for _ in range(30):
+        rank = rng.randrange(256)
+        lengths[rank] = rng.randrange(500)
+        for own, length in enumerate(lengths):
+            router.apply(holding(length).as_report(str(own)))
+        router._board.recent[:] = 0
+        ranks = np.array(rng.sample(range(256), 20))
+        best = max(landmark_at_or_before(lengths[own]) for own in ranks)
+        assert landmark_at_or_before(lengths[router.choose(ranks, HASHES)]) == best
 
 
 @pytest.fixture(scope="module")

@@ -49,10 +49,11 @@ def adapters(model, tmp_path_factory):
     return {folder / name: write_adapter(folder / name, model, **settings) for name, settings in KINDS.items()}
 
 
-def check(engine, shelf, oracles):
+def check(engine, oracles):
     """Each adapter twice in one batch, and alone."""
     names, params = [*oracles, *oracles], SamplingParams(logprobs=3)
     prompts = [list(range(10 + key, 15 + 9 * key)) for key in range(len(names))]
+    shelf = AdapterShelf(engine.config, engine.info)
     files = [name and shelf.find(name) for name in names]
     results = engine.run([request_of(key, prompts[key], 12, params, adapter=files[key]) for key in range(len(names))])
     for name, prompt, file, result in zip(names, prompts, files, results, strict=True):
@@ -62,10 +63,9 @@ def check(engine, shelf, oracles):
 
 @pytest.mark.parametrize("slots", [8, 2])
 def test_adapters_match_peft_alone_and_mixed(model, adapters, tmp_path, slots):
-    engine = Engine(model, lora_modules=[f"{path.name}={path}" for path in adapters], max_loras=slots)
-    (shelf := AdapterShelf(tmp_path, engine.config, engine.info)).load_modules()
+    engine = Engine(model, tmp_path, lora_modules=[f"{path.name}={path}" for path in adapters], max_loras=slots)
     oracles = {path.name: oracle for path, oracle in adapters.items()}
-    check(engine, shelf, oracles | {"": AutoModelForCausalLM.from_pretrained(model)})
+    check(engine, oracles | {"": AutoModelForCausalLM.from_pretrained(model)})
 
 
 @pytest.mark.parametrize(
@@ -80,9 +80,8 @@ def test_adapters_match_peft_alone_and_mixed(model, adapters, tmp_path, slots):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_fused_transposed_and_reordered_modules_match_peft(tmp_path, family, modules):
     model = write_tiny_model(tmp_path / "base", dtype=torch.float32, **FAMILIES[family] | {"vocab_size": 301})
-    oracle, engine = write_adapter(tmp_path / "one", model, target_modules=modules), Engine(model, enable_lora=True)
-    (shelf := AdapterShelf(tmp_path, engine.config, engine.info)).load("one", str(tmp_path / "one"))
-    check(engine, shelf, {"one": oracle})
+    oracle = write_adapter(tmp_path / "one", model, target_modules=modules)
+    check(Engine(model, tmp_path, lora_modules=[f"one={tmp_path / 'one'}"]), {"one": oracle})
 
 
 @pytest.mark.parametrize(
@@ -97,9 +96,8 @@ def test_fused_transposed_and_reordered_modules_match_peft(tmp_path, family, mod
 )
 def test_what_is_not_implemented_is_refused(model, tmp_path, settings, message):
     write_adapter(tmp_path / "one", model, **{"target_modules": ["q_proj"]} | settings)
-    engine = Engine(model, lora_modules=[f"one={tmp_path / 'one'}"], lora_target_modules=["q_proj"])
     with pytest.raises(ConfigError, match=message):
-        AdapterShelf(tmp_path, engine.config, engine.info).load_modules()
+        Engine(model, tmp_path, lora_modules=[f"one={tmp_path / 'one'}"], lora_target_modules=["q_proj"])
 
 
 def test_every_api_server_and_rank_has_the_same_adapters(model, adapters, tmp_path):
