@@ -34,11 +34,12 @@ from tools.live_server import LiveServer, joined, wait_for
 from tools.random_models import random_model, write_model
 
 PARTS = (
-    "kernels", "logits", "graphs", "families", "ceilings", "speed_1b", "speed_8b", "invariant", "failover",
-    "transformers",
+    "kernels", "logits", "graphs", "families", "ceilings", "speed_1b", "speed_8b", "quantized", "invariant",
+    "failover", "transformers",
 )  # fmt: skip
 NO_TESTS = 5  # pytest's exit status
 TARGETS = {"1B, one stream": 750, "8B, one stream": 175, "8B, prefill": 38000, "8B, decode in a crowd": 12000}
+SCHEMES = {"fp8": 8, "int8": 8.5, "int4": 4.5}  # bits for each weight, with its share of a scale
 # Two layers of each. The rest is transformers' default, which has the published model's width and attention.
 CUT_DOWN = {"num_hidden_layers": 2, "vocab_size": 512, "intermediate_size": 512}
 FAMILIES = {
@@ -128,6 +129,8 @@ class Check:
             cache = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * self._context
             attention = 2 * config.num_hidden_layers * config.hidden_size * self._prompt
             self.limits[f"{shape}, one stream"] = bandwidth / weights
+            for scheme, bits in SCHEMES.items():
+                self.limits[f"{shape} {scheme}, one stream"] = bandwidth / (weights * bits / 16)
             self.limits[f"{shape}, prefill"] = flops / (2 * layers + attention)
             self.limits[f"{shape}, decode in a crowd"] = bandwidth / (weights / self._crowd + cache)
 
@@ -138,6 +141,15 @@ class Check:
     def speed_8b(self) -> None:
         with self._server("8B") as server:
             self.ours |= self._rates(server)
+
+    def quantized(self) -> None:
+        """Small limits keep each start short: there are few kernels to compile, and one graph."""
+        small = "--max-num-seqs", "1", "--max-num-batched-tokens", "16", "--max-model-len", "512"
+        kernels, schemes = ("reference", ["int4"]) if self._rehearse else (self._kernels, SCHEMES)
+        for scheme in schemes:
+            flags = "--quantization", scheme, "--kernels", kernels, "--kv-cache-memory-bytes", "256M"
+            with self._server("8B", *flags, *small) as server:
+                self.ours[f"8B {scheme}, one stream"] = self._one_stream(server)
 
     def invariant(self) -> None:
         with self._server("8B", "--batch-invariant") as server:
@@ -174,7 +186,7 @@ class Check:
 
     def report(self) -> None:
         table = Table("Tokens/s", "Ours", "H100 target", "This card's limit", "transformers", "--batch-invariant")
-        for work in TARGETS:
+        for work in TARGETS | self.ours:
             columns = self.ours, TARGETS, self.limits, self.theirs, self.invariant_rates
             cells = [f"{column[work]:,.0f}" if work in column else "" for column in columns]
             if cells[0] and cells[-1]:

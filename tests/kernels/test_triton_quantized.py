@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch.testing import assert_close
 
 from greenroom.kernels.gpu import float8, matmul
@@ -17,7 +18,9 @@ from tests.kernels.test_quantized import activations, matrix_of, random_weight
 from tests.kernels.test_triton import FLOAT8, HALF
 
 OWN_UNITS = target_of(torch.device(DEVICE, 0)).float8_units
-UNITS = ["e4m3fn", "e4m3fnuz"] if DEVICE == "cpu" else [OWN_UNITS] if OWN_UNITS else []
+# Triton 3.6 compiles e4m3fnuz, but cannot interpret it.
+INTERPRETED_UNITS = ["e4m3fn"] if triton.__version__.startswith("3.6.") else ["e4m3fn", "e4m3fnuz"]
+UNITS = INTERPRETED_UNITS if DEVICE == "cpu" else [OWN_UNITS] if OWN_UNITS else []
 # A card's FP8 units keep about 13 bits of a sum. The interpreter's are exact.
 UNITS_ROUNDING = FLOAT32_ROUNDING if DEVICE == "cpu" else {"rtol": 2e-3, "atol": 2e-3}
 
