@@ -20,6 +20,7 @@ from greenroom.http.openai import list_models
 from greenroom.http.replies import error_response
 from greenroom.http.responses import InputTokens, Response, stored_response
 from greenroom.http.tokens import Detokenize, Tokenize
+from greenroom.http.ui import dashboard
 from greenroom.http.vectors import Classification, Embedding, Rerank, Score
 
 EXCHANGES: dict[str, type[Exchange]] = {
@@ -59,6 +60,7 @@ def make_app(config: ServerConfig) -> Starlette:
         Route("/version", operations.version),
         Route("/status", operations.status),
         Route("/metrics", metrics),
+        Route("/ui", dashboard),
     ]
     if config.admin_key:
         routes += [

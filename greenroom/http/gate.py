@@ -10,7 +10,7 @@ from greenroom.config import ServerConfig
 from greenroom.errors import RequestError
 from greenroom.http.replies import error_response
 
-OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/version", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/ready", "/ping", "/version", "/metrics", "/ui"})
 ADMIN_PATHS = "/admin/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 

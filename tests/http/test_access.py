@@ -40,7 +40,7 @@ def server(tiny_model):
 
 def test_every_route_but_the_probes_needs_a_key(server):
     routes = make_app(ServerConfig(model="m", admin_key="k")).routes
-    assert {"/health", "/ready", "/ping", "/version", "/metrics"} == OPEN_PATHS and len(routes) > 20
+    assert {"/health", "/ready", "/ping", "/version", "/metrics", "/ui"} == OPEN_PATHS and len(routes) > 20
     for route in routes:
         path, body = route.path_format.format(id="x", name="x"), {} if "GET" not in route.methods else None
         for prefix, headers in (("", {}), ("/llm", {"x-api-key": "wrong"}), ("", {"Authorization": "Bearer "})):
