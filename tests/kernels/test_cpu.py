@@ -16,10 +16,16 @@ import torch
 from greenroom.kernels import cpu
 from greenroom.kernels.cpu import CpuKernels, target
 from greenroom.kernels.interface import Heads, Norm
+from greenroom.kernels.quantized import Coding
+from tests.kernels import test_quantized
 
 HERE = Path(__file__).parent
 AVX2 = ["avx", "avx2", "fma", "f16c"]
-PROCESSORS = {"haswell": AVX2, "skylake-avx512": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]}
+PROCESSORS = {
+    "nehalem": ["sse4.2"],
+    "haswell": AVX2,
+    "skylake-avx512": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"],
+}
 
 
 def python(*arguments, cwd=None, **environment):
@@ -30,17 +36,32 @@ def python(*arguments, cwd=None, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "and bfloat16")])
-def test_older_processors(name, lanes, tests):
-    """With AVX-512, only bfloat16 is computed differently on older processors."""
+def as_processor(name):
+    """The environment that compiles for it."""
     features = [f"+{feature}" for feature in PROCESSORS[name]]
     if not set(features) <= set(target.FEATURES.split(",")):
         pytest.skip(f"this processor cannot run code for {name}")
-    environment = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(features)}
+    return {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": ",".join(features)}
+
+
+@pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "and bfloat16")])
+def test_older_processors(name, lanes, tests):
+    """With AVX-512, only bfloat16 is computed differently on older processors."""
+    environment = as_processor(name)
     probe = "from greenroom.kernels.cpu import target; print(target.LANES, target.HAS_BFLOAT16_DOT)"
     assert python("-c", probe, **environment).split() == [str(lanes), "False"]
     files = [str(HERE / f"test_{topic}.py") for topic in ("linear", "attention", "sampling", "invariance")]
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", f"cpu {tests}", *files, **environment)
+
+
+@pytest.mark.parametrize(("name", "integer_bits"), [("nehalem", 0), ("haswell", 256)])
+def test_quantized_weights_on_older_processors(name, integer_bits):
+    """Without AVX2, they are read by the portable code that Arm runs too."""
+    if integer_bits == target.INTEGER_BITS:
+        pytest.skip("this processor runs the same code")
+    environment = as_processor(name)
+    tests = "cpu and (int4 or fp) and not zeros and (small_row_count or same_bits)"
+    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests, str(HERE / "test_quantized.py"), **environment)
 
 
 def test_importing_starts_no_thread():
@@ -113,7 +134,7 @@ def test_a_huge_cache_is_untouched_at_first_and_reachable_to_its_end(attention_l
 
 def test_a_replay_follows_its_inputs_through_kernels_and_torch_operations(matrix_of):
     def step():
-        hidden = kernels.linear(x, matrix)[1:]
+        hidden = kernels.linear(kernels.linear(x, small), matrix)[1:]
         for _ in range(3):
             other = kernels.linear(kernels.linear(x, matrix), matrix)
             hidden = kernels.linear(hidden.topk(40).values.mul_(other[0]) + torch.ones(1), matrix)
@@ -121,6 +142,7 @@ def test_a_replay_follows_its_inputs_through_kernels_and_torch_operations(matrix
 
     kernels, x = CpuKernels(2), torch.zeros(3, 40)
     matrix = matrix_of(kernels, torch.randn(40, 40))
+    small = test_quantized.matrix_of(kernels, test_quantized.random_weight(Coding("int8"), 40, 40))
     replays = [kernels.capture(step) for _ in range(2)]
     for threads in (2, 1, 3):
         kernels.set_threads(threads)
@@ -141,5 +163,10 @@ def test_arguments_that_would_be_misread_are_refused(matrix_of):
         kernels.linear(torch.ones(2, 5), matrix)
     with pytest.raises(ValueError, match="multiple of 16"):
         kernels.new_cache(1, 24, Heads(1, 1, 8, 1.0), torch.float32)
+    weight = test_quantized.random_weight(Coding("int4", 32), 4, 96)
+    with pytest.raises(TypeError, match="float16 scales"):
+        kernels.pack_quantized(weight._replace(scales=weight.scales.bfloat16()))
+    with pytest.raises(ValueError, match="multiple of 16"):
+        kernels.pack_quantized(weight._replace(coding=Coding("int4", 24)))
     with pytest.raises(ValueError, match="thread"):
         CpuKernels(0)

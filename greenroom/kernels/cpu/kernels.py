@@ -116,13 +116,11 @@ class CpuKernels(Kernels):
         if inputs != matrix.inputs:
             raise ValueError(f"The matrix takes {matrix.inputs} inputs, not {inputs}.")
         precision = matrix.coding or weights.dtype
-        if matrix.coding:
-            strip = strip_of(matrix.coding)
-            panels, steps = weights.shape[-2], -(-inputs // strip.inputs)
-            stage, staged = quantized.stage, float32
-            layout: tuple[int, ...] = strip.inputs, strip.words, 1 if matrix.coding.zeros else strip.zero
+        if coding := matrix.coding:
+            panels, steps = weights.shape[-2], -(-inputs // strip_of(coding).inputs)
+            stage, staged, layout = quantized.stage, float32, [*quantized.staging(coding)]
         else:
-            (panels, steps), stage, staged, layout = weights.shape[-4:-2], matmul.stage, weights.dtype, ()
+            (panels, steps), stage, staged, layout = weights.shape[-4:-2], matmul.stage, weights.dtype, []
         chunks = -(-steps // (CHUNK // step_words(precision)))
         out, operands = self._empty(rows, width), self._empty(rows * chunks * CHUNK)
         self._run(

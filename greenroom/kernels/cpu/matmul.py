@@ -1,4 +1,4 @@
-"""Linear layers and embeddings, on weights packed as [panel, step, column, pairing]."""
+"""Linear layers and embeddings, on weights packed as [panel, step, column, pairing], or quantized as in `strip`."""
 
 import math
 
@@ -14,7 +14,7 @@ from greenroom.kernels.cpu.tile import (
     CHUNK,
     Walk,
     is_quantized,
-    multiply_tile,
+    multiply_in_turn,
     one_run,
     share,
     stage_row,
@@ -38,7 +38,7 @@ from greenroom.kernels.cpu.vector import (
 PLAIN, SILU, GELU, GELU_TANH, CLAMPED_SILU = range(5)
 # A task takes one panel through this many rows at most, whose operands stay cached for the next panel.
 BLOCK_ROWS = 192
-SCRATCH = BLOCK_ROWS * PANEL
+SCRATCH = (BLOCK_ROWS + CHUNK) * PANEL  # sums, and a chunk of widened weights
 _LOOKAHEAD = 2048  # elements, for a tile that has its weights to itself
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -184,7 +184,7 @@ def multiply(
             _finish_row(out + order[row] * width, sums, panel, width, PLAIN, gated)
         return
     tiles, pair, outputs = -(-block_rows // TILE_ROWS), pairing(weights), width << gated
-    stride, span = step_size(weights), steps_in_chunk(weights)
+    stride, span, spare = step_size(weights), steps_in_chunk(weights), sums + BLOCK_ROWS * PANEL
     weights += (expert * panels + panel) * (steps * stride + is_quantized(weights) * 4 * PANEL)
     for first_step in range(0, steps, span):
         chunk, chunk_steps = weights + first_step * stride, min(span, steps - first_step)
@@ -195,7 +195,9 @@ def multiply(
             top, height = share(block_rows, tiles, tile)
             own = operands + (first_step // span * rows + first_row + top) * CHUNK * pair
             ahead = Walk(upcoming + tile * chunk_steps * pace, one_run(), pace, LANES * pair)
-            multiply_tile(sums + top * PANEL, PANEL, first_step > 0, own, height, 1, chunk_steps, walk, ahead)
+            multiply_in_turn(
+                tile, tiles, spare, sums + top * PANEL, first_step > 0, own, height, chunk_steps, walk, ahead
+            )
             for row in range(top, top + height if first_step + span >= steps else top):
                 place = order[first_row + row] if is_given(order) else first_row + row
                 for at in range(0, PANEL * is_quantized(weights), LANES):

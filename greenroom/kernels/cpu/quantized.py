@@ -1,9 +1,10 @@
 """What quantized weights need around the matrix product: packing, operands that suit them, and embeddings."""
 
+import math
+
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,7 +13,6 @@ from greenroom.kernels.cpu.instructions import (
     F32,
     I16,
     I32,
-    I64,
     Floats,
     Ints,
     Pointer,
@@ -26,33 +26,26 @@ from greenroom.kernels.cpu.instructions import (
     lanes_of,
     shuffle,
 )
-from greenroom.kernels.cpu.strip import (
-    FACTORS,
-    HEADER,
-    OFFSET,
-    SCALE,
-    load_codes,
-    load_scales,
-    load_zeros,
-    split_pairs,
-    strip_of,
-)
+from greenroom.kernels.cpu.strip import FACTORS, HEADER, OFFSET, SCALE, is_integer, strip_of, widen_strip
 from greenroom.kernels.cpu.target import LANES, PANEL
 from greenroom.kernels.cpu.tile import CHUNK, step_size
 from greenroom.kernels.cpu.vector import FLOATS, WORDS, load_up_to, splat, store, sum_lanes
-from greenroom.kernels.quantized import Quantized
+from greenroom.kernels.quantized import Coding, Quantized
 
 _LARGEST = 32767.0
+_SMALLEST = 1e-34  # that `_LARGEST` can be divided by
 _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which is then in the low bits
 
 
 def pack(weight: Quantized, gated: bool) -> Tensor:
     """Bytes, as [panel, strips and then rows' scales]. A panel's columns are those that `matmul.pack` gives it."""
     coding, strip, parts = weight.coding, strip_of(weight.coding), 2 if gated else 1
+    if weight.scales is not None and weight.scales.dtype != coding.scale_type:
+        raise TypeError(f"Expected {coding.scale_type} scales, not {weight.scales.dtype}.")
     strips = -(-weight.codes.shape[1] // strip.inputs)
 
     def by_panel(rows: Tensor) -> Tensor:
-        """[outputs, n] becomes [panel, n, column]."""
+        """[outputs, n] becomes, for each panel, the bytes of [n, column]."""
         rows = rows.unflatten(0, (parts, -1))
         if missing := -rows.shape[1] % (PANEL // parts):
             rows = functional.pad(rows, (0, 0, 0, missing))
@@ -61,7 +54,7 @@ def pack(weight: Quantized, gated: bool) -> Tensor:
 
     missing = -weight.codes.shape[1] % strip.inputs
     codes = functional.pad(weight.codes, (0, missing)) if missing else weight.codes.contiguous()
-    words = codes.view(torch.int16 if coding.kind == "fp8" else torch.int32)
+    words = codes.view(torch.int32 if is_integer(coding) else torch.int16)
     if coding.bits == 4:
         words = words[:, ::2].add(words[:, 1::2], alpha=16)
     if coding.kind == "fp4":
@@ -70,6 +63,12 @@ def pack(weight: Quantized, gated: bool) -> Tensor:
     fields = [part.repeat_interleave(copies, 1) for part in (weight.scales, weight.zeros) if part is not None]
     body = torch.cat([by_panel(field).unflatten(1, (strips, -1)) for field in (*fields, words)], dim=2)
     return torch.cat([body.flatten(1), by_panel(weight.row_scales[:, None] * FACTORS[coding.kind])], dim=1)
+
+
+def staging(coding: Coding) -> tuple[int, int, int]:
+    """The last arguments of `stage`. Where groups have zeros of their own, the tile loop multiplies by those."""
+    strip = strip_of(coding)
+    return strip.inputs, strip.words, 1 if coding.zeros else strip.zero
 
 
 @instruction(floats, floats, floats)
@@ -95,16 +94,17 @@ def _store_pairs(builder: ir.IRBuilder, destination: Pointer, vector: ir.Value) 
 
 @inlined
 def _stage_integers(operands: Floats, x: Floats, left: int, inputs: int, zero: int, ints: Ints) -> None:
+    """Round a strip's inputs, of the `left` that the row still has, so that the largest fills 16 bits."""
     sizes, total = splat(0.0), splat(0.0)
     for at in range(0, inputs, LANES):
         sizes = _larger_size(sizes, load_up_to(x + at, left - at, 0.0))
     largest = _largest_size(sizes)
     for at in range(0, inputs, LANES):
-        rounded = load_up_to(x + at, left - at, 0.0) * (_LARGEST / max(largest, 1e-34)) + _ROUNDER
+        rounded = load_up_to(x + at, left - at, 0.0) * (_LARGEST / max(largest, _SMALLEST)) + _ROUNDER
         _store_pairs(operands + HEADER + at // 2, rounded)
         total += rounded - _ROUNDER
     operands[SCALE] = largest * (1 / _LARGEST)
-    cast_like(operands, ints)[OFFSET] = -zero * int(sum_lanes(total)) if largest < 1e39 else 0
+    cast_like(operands, ints)[OFFSET] = -zero * int(sum_lanes(total)) if math.isfinite(largest) else 0
 
 
 @Kernel
@@ -135,33 +135,13 @@ def stage(
             destination += words
 
 
-@instruction(types.int64, PointerType, PointerType)
-def _widen_strip(builder: ir.IRBuilder, out: Pointer, strip: Pointer) -> ir.Value:
-    """Write the weights, but for their rows' scales, as [input, column], and return the number of inputs."""
-    coding, layout = strip.precision, strip_of(strip.precision)
-    with cgutils.for_range(builder, I64(layout.inputs // 8)) as eight:
-        offset = builder.add(builder.mul(eight.index, I64(PANEL * coding.bits)), I64(layout.codes_at))
-        codes, places = strip.offset(builder, offset), out.offset(builder, builder.mul(eight.index, I64(8 * PANEL)))
-        for at in range(8):
-            for half, vector in enumerate(
-                load_codes(builder, codes, at if coding.kind == "fp8" else at // 4 * 2 + at % 2)
-            ):
-                if coding.kind != "fp8":
-                    zeros = load_zeros(builder, strip, half) if coding.zeros else WORDS(layout.zero)
-                    vector = builder.sitofp(builder.sub(split_pairs(builder, vector)[at // 2 % 2], zeros), FLOATS)
-                if coding.group:
-                    vector = builder.fmul(vector, load_scales(builder, strip, half))
-                store(builder, places.offset(builder, I64(at * PANEL + half * LANES)), vector)
-    return I64(layout.inputs)
-
-
 @Kernel
 def embed(token: int, scratch: Floats, out: Floats, ids: Ints, weights: Stored, width: int, panel_size: int) -> None:
     panel, column = divmod(ids[token], PANEL)
     weights += panel * panel_size
     row_scale, start = cast_like(weights + panel_size, out)[column - PANEL], 0
     while start < width:
-        inputs = _widen_strip(scratch, weights)
+        inputs = widen_strip(scratch, weights)
         for at in range(min(inputs, width - start)):
             out[token * width + start + at] = scratch[at * PANEL + column] * row_scale
         start += inputs

@@ -10,18 +10,32 @@ from typing import NamedTuple
 
 import torch
 from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
-from greenroom.kernels.cpu.instructions import I8, I16, I32, I64, Pointer, call, lanes_of, shuffle
+from greenroom.kernels.cpu.instructions import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    PointerType,
+    call,
+    instruction,
+    lanes_of,
+    shuffle,
+)
 from greenroom.kernels.cpu.target import HAS_FLOAT16, INTEGER_BITS, LANES, PANEL
-from greenroom.kernels.cpu.vector import FLOATS, WORDS, load
+from greenroom.kernels.cpu.vector import FLOATS, WORDS, load, store
 from greenroom.kernels.quantized import FP4_VALUES, GROUP_UNIT, Coding
 
-# The words that precede a strip's integer operands: their scale, and what each unit of the zero adds to a sum.
+# The words that precede a strip's integer operands: their scale, and what the weights' zero adds to their sum.
 SCALE, OFFSET, HEADER = range(3)
 # What codes are read as must be multiplied by these, which rows' scales take in.
 FACTORS = {"int8": 1.0, "int4": 1.0, "fp8": 256.0, "fp4": 0.5}
-# A sum of products of 9 and 16 bits has room for twice as many terms.
-_MOST_INPUTS = 128
+TURN = 8  # inputs that a loop over a strip takes at a time
+_MOST_INPUTS = 128  # 32 bits have room for 256 products of a code and an operand
+_UNGROUPED_INPUTS = 64  # which divides most widths, so that few are padded
 _SHORTS, _BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 
 
@@ -34,12 +48,18 @@ class Strip(NamedTuple):
     size: int
 
 
+def is_integer(coding: Coding) -> bool:
+    return coding.kind != "fp8"
+
+
 @cache
 def strip_of(coding: Coding) -> Strip:
     """A long group is cut into several strips, each with a copy of its scale."""
+    if coding.group % GROUP_UNIT:
+        raise ValueError(f"A group of quantized weights must be a multiple of {GROUP_UNIT}, not {coding.group}.")
     lengths = range(GROUP_UNIT, _MOST_INPUTS + 1, GROUP_UNIT)
-    inputs = max(length for length in lengths if (coding.group or 64) % length == 0)
-    words = inputs if coding.kind == "fp8" else HEADER + inputs // 2
+    inputs = max(length for length in lengths if (coding.group or _UNGROUPED_INPUTS) % length == 0)
+    words = HEADER + inputs // 2 if is_integer(coding) else inputs
     zero = {"int8": 128, "int4": 8, "fp8": 0, "fp4": 12}[coding.kind]
     zeros_at = PANEL * coding.scale_type.itemsize if coding.group else 0
     codes_at = zeros_at + PANEL * coding.zeros
@@ -58,38 +78,74 @@ def _read(builder: ir.IRBuilder, start: Pointer, offset: int, kind: ir.Type) -> 
 
 
 def load_scales(builder: ir.IRBuilder, strip: Pointer, half: int) -> ir.Value:
-    precision = strip.precision.scale_type
-    offset = half * LANES * precision.itemsize
-    if precision == torch.float16:
+    """For the first or second vector of columns."""
+    coding = strip.precision
+    offset = half * LANES * coding.scale_type.itemsize
+    if not coding.group:
+        return FLOATS(1.0)
+    if coding.scale_type == torch.float16:
         return _widen_float16(builder, _read(builder, strip, offset, lanes_of(I16)))
-    return load(builder, Pointer(strip.offset(builder, I64(offset)).address, precision))
+    return load(builder, Pointer(strip.offset(builder, I64(offset)).address, coding.scale_type))
 
 
 def load_zeros(builder: ir.IRBuilder, strip: Pointer, half: int) -> ir.Value:
-    return builder.zext(_read(builder, strip, strip_of(strip.precision).zeros_at + half * LANES, lanes_of(I8)), WORDS)
+    layout = strip_of(strip.precision)
+    if not strip.precision.zeros:
+        return WORDS(layout.zero)
+    return builder.zext(_read(builder, strip, layout.zeros_at + half * LANES, lanes_of(I8)), WORDS)
 
 
-def load_codes(builder: ir.IRBuilder, codes: Pointer, step: int) -> list[ir.Value]:
-    """A step's two vectors: floats for one input, or pairs of 16-bit integers for two."""
-    coding = codes.precision
-    load_number, field = divmod(step, 16 // coding.bits)
-    if coding.kind == "fp8":
-        # A float16 with the same exponent and fraction is 256 times smaller, subnormal or not.
-        pairs = _read(builder, codes, load_number * 2 * PANEL, _SHORTS)
-        top = pairs if field else builder.shl(pairs, _SHORTS(8))
-        bits = builder.and_(builder.ashr(top, _SHORTS(1)), _SHORTS(0xBF80))
-        return [_widen_float16(builder, shuffle(builder, [bits], range(at, at + LANES))) for at in (0, LANES)]
-    packed = [_read(builder, codes, 4 * (load_number * PANEL + at), _SHORTS) for at in (0, LANES)]
-    shift, mask = _SHORTS(field % 2 * 8 + field // 2 * 4), _SHORTS(2**coding.bits - 1)
+def _read_codes(builder: ir.IRBuilder, strip: Pointer, turn: ir.Value, vector: int) -> ir.Value:
+    codes = strip.offset(builder, builder.mul(turn, I64(PANEL * TURN * strip.precision.bits // 8)))
+    return _read(builder, codes, strip_of(strip.precision).codes_at + vector * 4 * LANES, _SHORTS)
+
+
+def load_pairs(builder: ir.IRBuilder, strip: Pointer, turn: ir.Value, step: int) -> list[ir.Value]:
+    """Two vectors of codes as 16-bit integers. A turn's steps are its inputs 0 and 2, 1 and 3, 4 and 6, 5 and 7."""
+    bits = strip.precision.bits
+    word, field = divmod(step, 16 // bits)
+    packed = [_read_codes(builder, strip, turn, 2 * word + half) for half in range(2)]
+    shift, mask = _SHORTS(field % 2 * 8 + field // 2 * 4), _SHORTS(2**bits - 1)
     vectors = [builder.and_(builder.lshr(each, shift), mask) for each in packed]
-    return [_look_up_fp4(builder, each) for each in vectors] if coding.kind == "fp4" else vectors
+    return [_look_up_fp4(builder, each) for each in vectors] if strip.precision.kind == "fp4" else vectors
+
+
+def load_values(builder: ir.IRBuilder, strip: Pointer, turn: ir.Value, at: int) -> list[ir.Value]:
+    """The two vectors of weights for one of a turn's inputs, as floats that lack only their rows' scales."""
+    if is_integer(strip.precision):
+        pairs = load_pairs(builder, strip, turn, at // 4 * 2 + at % 2)
+        codes = [_split_pairs(builder, each)[at // 2 % 2] for each in pairs]
+        values = [
+            builder.sitofp(builder.sub(codes[half], load_zeros(builder, strip, half)), FLOATS) for half in range(2)
+        ]
+    else:
+        # A float16 with the same exponent and fraction is 256 times smaller, subnormal or not.
+        both = _read_codes(builder, strip, turn, at // 2)
+        top = both if at % 2 else builder.shl(both, _SHORTS(8))
+        bits = builder.and_(builder.ashr(top, _SHORTS(1)), _SHORTS(0xBF80))
+        values = [
+            _widen_float16(builder, shuffle(builder, [bits], range(first, first + LANES))) for first in (0, LANES)
+        ]
+    return [builder.fmul(values[half], load_scales(builder, strip, half)) for half in range(2)]
+
+
+@instruction(types.int64, PointerType, PointerType)
+def widen_strip(builder: ir.IRBuilder, out: Pointer, strip: Pointer) -> ir.Value:
+    """Write its `load_values` as [input, column], and return the number of inputs."""
+    inputs = strip_of(strip.precision).inputs
+    with cgutils.for_range(builder, I64(inputs // TURN)) as turn:
+        places = out.offset(builder, builder.mul(turn.index, I64(TURN * PANEL)))
+        vectors = [vector for at in range(TURN) for vector in load_values(builder, strip, turn.index, at)]
+        for index, vector in enumerate(vectors):
+            store(builder, places.offset(builder, I64(index * LANES)), vector)
+    return I64(inputs)
 
 
 def _look_up_fp4(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
     """Twice the value, plus 12. Packing flips all four bits, so that the zero in each high byte looks up a zero."""
     table = [int(2 * value) + 12 for value in reversed(FP4_VALUES)]
     if INTEGER_BITS:
-        found = _on_registers(builder, "pshuf.b", I8, _BYTES(table * (LANES // 4)), builder.bitcast(codes, _BYTES))
+        found = _x86(builder, "pshuf.b", I8, _BYTES(table * (LANES // 4)), builder.bitcast(codes, _BYTES))
         return builder.bitcast(found, _SHORTS)
     size = low = builder.and_(builder.not_(codes), _SHORTS(7))
     for knee in (4, 6, 6):  # 0, 1, 2, 3, 4, 6, 8, 12
@@ -98,20 +154,23 @@ def _look_up_fp4(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
     return builder.add(builder.select(positive, size, builder.neg(size)), _SHORTS(12))
 
 
-def _on_registers(builder: ir.IRBuilder, name: str, element: ir.IntType, *vectors: ir.Value) -> ir.Value:
-    """An x86 integer instruction, whose result has lanes of `element`."""
+def _x86(builder: ir.IRBuilder, name: str, element: ir.IntType, *vectors: ir.Value) -> ir.Value:
+    """An x86 integer instruction, by its name in AVX2, whose result has lanes of `element`."""
     name = f"llvm.x86.avx2.{name}" if INTEGER_BITS == 256 else f"llvm.x86.avx512.{name.replace('.wd', 'w.d')}.512"
     return call(builder, name, ir.VectorType(element, INTEGER_BITS // element.width), *vectors)
 
 
-def split_pairs(builder: ir.IRBuilder, pairs: ir.Value) -> list[ir.Value]:
+def _split_pairs(builder: ir.IRBuilder, pairs: ir.Value) -> list[ir.Value]:
     return [builder.sext(shuffle(builder, [pairs], range(first, 2 * LANES, 2)), WORDS) for first in range(2)]
 
 
-def add_integer_pairs(builder: ir.IRBuilder, operand: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+def add_pairs(builder: ir.IRBuilder, operand: ir.Value, weights: ir.Value, sums: ir.Value) -> ir.Value:
+    """Two products of 16-bit integers onto each 32-bit sum."""
     pairs = builder.bitcast(operand, _SHORTS)
     if INTEGER_BITS:
-        return builder.add(sums, _on_registers(builder, "pmadd.wd", I32, weights, pairs))
-    for left, right in zip(split_pairs(builder, weights), split_pairs(builder, pairs), strict=True):
+        sums = builder.add(sums, _x86(builder, "pmadd.wd", I32, weights, pairs))
+        # Unless each sum is pinned, LLVM regroups the additions, and runs out of registers.
+        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [sums], side_effect=True)
+    for left, right in zip(_split_pairs(builder, weights), _split_pairs(builder, pairs), strict=True):
         sums = builder.add(sums, builder.mul(left, right))
     return sums

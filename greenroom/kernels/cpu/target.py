@@ -25,7 +25,7 @@ HAS_BFLOAT16_DOT = _has("avx512f") and _has("avx512bf16")
 # Floats in a vector. With NEON a vector is two registers, of which there are twice as many as with AVX2.
 LANES = 16 if _has("avx512f") else 8
 PANEL = 2 * LANES
-# The width of x86's instructions on bytes and pairs of them, if it is that of a vector. LLVM finds others by itself.
+# The width of x86's instructions on 8 and 16-bit integers, where it is a vector's. With 0, LLVM picks the instructions.
 INTEGER_BITS = 32 * LANES if _has("avx512bw" if LANES == 16 else "avx2") else 0
 # A tile's sums, two vectors a row, take three quarters of the registers.
 TILE_ROWS = 12 if _has("avx512f") else 6

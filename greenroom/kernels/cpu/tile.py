@@ -2,10 +2,12 @@
 
 A tile is up to `TILE_ROWS` rows by `PANEL` columns of sums, held in registers. One step multiplies a word from each
 row of operands by two vectors of weights. Each sum takes its terms in order and no lane meets another, so a result
-does not depend on the tile's height or on its place in the tile.
+does not depend on the tile's height or on its place in the tile. Quantized weights come a strip at a time.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -38,17 +40,21 @@ from greenroom.kernels.cpu.strip import (
     HEADER,
     OFFSET,
     SCALE,
-    add_integer_pairs,
-    load_codes,
+    TURN,
+    add_pairs,
+    is_integer,
+    load_pairs,
     load_scales,
+    load_values,
     load_zeros,
     strip_of,
+    widen_strip,
 )
 from greenroom.kernels.cpu.target import LANES, PANEL, TILE_ROWS, Precision
 from greenroom.kernels.cpu.vector import FLOATS, WORDS, BFloatType, load, load_up_to, multiply_add, store
 from greenroom.kernels.quantized import Coding
 
-# Operands are laid out as [chunk, row, CHUNK words]. A word is a float32 or a pair of bfloat16. Rows are then a
+# Operands are laid out as [chunk, row, CHUNK words]. A word is a float32 or a pair of 16-bit numbers. Rows are then a
 # constant distance apart, which saves a register each, and a chunk's weights fit in the first-level cache.
 CHUNK = 256
 CACHE_LINE = 64
@@ -85,7 +91,7 @@ def _load_widened(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value
     return [load(builder, place) for place in places]
 
 
-def _load_pairs(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
+def _load_bfloat16_pairs(builder: ir.IRBuilder, places: list[Pointer]) -> list[ir.Value]:
     return [builder.load(place.to(builder, _PAIRS), align=2) for place in places]
 
 
@@ -105,7 +111,7 @@ def _arithmetic(precision: Precision) -> tuple[Callable[..., list[ir.Value]], Ca
     """How a format's weights are loaded, how their products join the sums, and which column each lane then holds."""
     columns = list(range(PANEL))
     if target.pairing(precision) == 2:
-        return _load_pairs, _dot_pairs, columns
+        return _load_bfloat16_pairs, _dot_pairs, columns
     if precision == torch.bfloat16:
         return _load_even_and_odd, multiply_add, columns[::2] + columns[1::2]
     return _load_widened, multiply_add, columns
@@ -116,6 +122,7 @@ def _step_size(precision: Precision) -> int:
 
 
 def step_words(precision: Precision) -> int:
+    """Of one row's operands."""
     return strip_of(precision).words if isinstance(precision, Coding) else 1
 
 
@@ -135,6 +142,11 @@ def is_quantized(builder: ir.IRBuilder, weights: Pointer) -> ir.Value:
     return I1(isinstance(weights.precision, Coding))
 
 
+def _align_stack(builder: ir.IRBuilder) -> None:
+    """LLVM aligns spilled vectors only if some variable needs it. One that spans two pages slows a tile by a third."""
+    prefetch(builder, Pointer(cgutils.alloca_once(builder, FLOATS), torch.float32))
+
+
 def _row_word(builder: ir.IRBuilder, column: _Cursor, row: int, at: int = 0) -> ir.Value:
     return broadcast(builder, builder.load(column.at(I64(row * CHUNK + at)).address))
 
@@ -152,42 +164,37 @@ def _add_products(
             builder.store(accumulate(builder, operand, vector, builder.load(register)), register)
 
 
+def _add_codes(builder: ir.IRBuilder, registers: Registers, operands: Pointer, strip: Pointer, ahead: Pointer) -> None:
+    layout = strip_of(strip.precision)
+    turns, integers = layout.inputs // TURN, is_integer(strip.precision)
+    column, upcoming = _Cursor(builder, operands, I64(1)), _Cursor(builder, ahead, I64(layout.size // turns))
+    load_step, accumulate = (load_pairs, add_pairs) if integers else (load_values, multiply_add)
+    with cgutils.for_range(builder, I64(turns)) as turn:
+        for at in range(0, layout.size // turns, CACHE_LINE):
+            prefetch(builder, upcoming.at(I64(at)))
+        for step in range(TURN // 2 if integers else TURN):
+            _add_products(builder, registers, column, load_step(builder, strip, turn.index, step), accumulate)
+            column.advance()
+        upcoming.advance()
+
+
 def _add_strip(builder: ir.IRBuilder, registers: Registers, operands: _Cursor, strip: Pointer, ahead: Pointer) -> None:
-    """Sum a strip's codes in registers of their own, and add those sums, scaled, to the tile's."""
-    coding, layout = strip.precision, strip_of(strip.precision)
-    whole, turns = coding.kind != "fp8", layout.inputs // 8
+    """Integers are summed in registers of their own, and join the tile's sums once they are scaled."""
+    coding, rows = strip.precision, range(len(registers))
+    if not is_integer(coding):
+        _add_codes(builder, registers, operands.at(), strip, ahead)
+        return
 
     def start(row: int, half: int) -> ir.Value:
-        if not whole:
-            return FLOATS(0.0)
         offset = builder.bitcast(_row_word(builder, operands, row, OFFSET), WORDS)
         return builder.mul(offset, load_zeros(builder, strip, half)) if coding.zeros else offset
 
-    parts = [
-        [cgutils.alloca_once_value(builder, start(row, half)) for half in range(2)] for row in range(len(registers))
-    ]
-    column = _Cursor(builder, operands.at(I64(HEADER * whole)), I64(1))
-    codes = _Cursor(builder, strip.offset(builder, I64(layout.codes_at)), I64(PANEL * coding.bits))
-    upcoming = _Cursor(builder, ahead, I64(layout.size // turns))
-    with cgutils.for_range(builder, I64(turns)):
-        for at in range(0, layout.size // turns, CACHE_LINE):
-            prefetch(builder, upcoming.at(I64(at)))
-        for step in range(4 if whole else 8):
-            vectors = load_codes(builder, codes.at(), step)
-            _add_products(builder, parts, column, vectors, add_integer_pairs if whole else multiply_add)
-            column.advance()
-        codes.advance()
-        upcoming.advance()
-    for half in range(2):
-        scales = load_scales(builder, strip, half) if coding.group else FLOATS(1.0)
-        for row, (pair, own) in enumerate(zip(registers, parts, strict=True)):
-            part, scale = builder.load(own[half]), scales
-            if whole:
-                part, scale = (
-                    builder.sitofp(part, FLOATS),
-                    builder.fmul(scales, _row_word(builder, operands, row, SCALE)),
-                )
-            builder.store(multiply_add(builder, part, scale, builder.load(pair[half])), pair[half])
+    exact = [[cgutils.alloca_once_value(builder, start(row, half)) for half in range(2)] for row in rows]
+    _add_codes(builder, exact, operands.at(I64(HEADER)), strip, ahead)
+    for half, row in product(range(2), rows):
+        scale = builder.fmul(load_scales(builder, strip, half), _row_word(builder, operands, row, SCALE))
+        part, register = builder.sitofp(builder.load(exact[row][half]), FLOATS), registers[row][half]
+        builder.store(multiply_add(builder, part, scale, builder.load(register)), register)
 
 
 @instruction(
@@ -211,16 +218,15 @@ def multiply_tile(
     """
     precision = weights.base.precision
     load_weights, accumulate, columns = _arithmetic(precision)
-    words = Pointer(operands.to(builder, F32), torch.float32)
+    words, stride = Pointer(operands.to(builder, F32), torch.float32), step_words(precision)
+    quantized = isinstance(precision, Coding)
 
     def emit_steps(registers: Registers, cursors: list[_Cursor], count: int) -> None:
         column, below, current, upcoming = cursors
-        for at in (
-            range(0, count * step_words(precision) * len(registers), CACHE_LINE // 4) if len(registers) > 2 else ()
-        ):
+        for at in range(0, count * stride * len(registers), CACHE_LINE // 4) if len(registers) > 2 else ():
             prefetch(builder, below.at(I64(at)), level=1)
         for step in range(count):
-            if isinstance(precision, Coding):
+            if quantized:
                 _add_strip(builder, registers, column, current.at(), upcoming.at())
             else:
                 step_bytes = _step_size(precision) * precision.itemsize
@@ -234,19 +240,19 @@ def multiply_tile(
 
     def emit_runs(registers: Registers) -> None:
         height = len(registers)
-        column, below = (
-            _Cursor(builder, words, I64(step_words(precision))),
-            _Cursor(builder, words.offset(builder, I64(height * CHUNK)), I64(height * step_words(precision))),
-        )
+        column = _Cursor(builder, words, I64(stride))
+        below = _Cursor(builder, words.offset(builder, I64(height * CHUNK)), I64(height * stride))
         with cgutils.for_range(builder, runs) as run:
             cursors = [column, below]
             for walk in (weights, ahead):
                 start = walk.base.offset(builder, builder.load(walk.runs.offset(builder, run.index).address))
                 cursors.append(_Cursor(builder, start, walk.stride))
-            unrolled = not isinstance(precision, Coding)
-            with cgutils.for_range(builder, builder.lshr(steps, I64(int(unrolled)))):
-                emit_steps(registers, cursors, 1 + unrolled)
-            if unrolled:
+            if quantized:
+                with cgutils.for_range(builder, steps):
+                    emit_steps(registers, cursors, 1)
+            else:
+                with cgutils.for_range(builder, builder.lshr(steps, I64(1))):
+                    emit_steps(registers, cursors, 2)
                 with builder.if_then(builder.trunc(steps, I1)):
                     emit_steps(registers, cursors, 1)
 
@@ -265,9 +271,60 @@ def multiply_tile(
                 lanes = [columns.index(half * LANES + at) for at in range(LANES)]
                 store(builder, place, shuffle(builder, [builder.load(register) for register in pair], lanes))
 
+    if quantized:
+        _align_stack(builder)
     for height in range(1, TILE_ROWS + 1):
         with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
             emit_tile(height)
+
+
+@instruction(
+    types.none,
+    types.int64,
+    types.int64,
+    PointerType,
+    PointerType,
+    types.boolean,
+    PointerType,
+    types.int64,
+    types.int64,
+    Walk,
+    Walk,
+)
+def multiply_in_turn(
+    builder: ir.IRBuilder,
+    tile: ir.Value,
+    tiles: ir.Value,
+    scratch: Pointer,
+    sums: Pointer,
+    resume: ir.Value,
+    operands: Pointer,
+    rows: ir.Value,
+    steps: ir.Value,
+    weights: Walk,
+    ahead: Walk,
+) -> None:
+    """`multiply_tile`, for each of the tiles that take the same run of weights, in order.
+
+    fp8 is slow to read, so for many rows the first tile widens it into `scratch`. The bits are the same either way.
+    """
+    coding = weights.base.precision
+    multiply = partial(multiply_tile, builder, sums, I64(PANEL), resume, operands, rows, I64(1))
+    if not isinstance(coding, Coding) or is_integer(coding):
+        multiply(steps, weights, ahead)
+        return
+    inputs = I64(strip_of(coding).inputs)
+    is_low = builder.and_(builder.icmp_signed("==", tiles, I64(1)), builder.icmp_signed("<", rows, I64(TILE_ROWS)))
+    with builder.if_else(is_low) as (few_rows, many_rows):
+        with few_rows:
+            multiply(steps, weights, ahead)
+        with many_rows:
+            with builder.if_then(builder.icmp_signed("==", tile, _ZERO)), cgutils.for_range(builder, steps) as step:
+                place = scratch.offset(builder, builder.mul(step.index, builder.mul(inputs, I64(PANEL))))
+                widen_strip(builder, place, weights.base.offset(builder, builder.mul(step.index, weights.stride)))
+            pace = builder.add(builder.udiv(ahead.stride, inputs), I64(1))
+            widened = Walk(scratch, weights.runs, I64(PANEL), I64(LANES))
+            multiply(builder.mul(steps, inputs), widened, ahead._replace(stride=pace))
 
 
 @instruction(PointerType(torch.int64))
