@@ -61,6 +61,17 @@ class Speculation(Struct, kw_only=True, forbid_unknown_fields=True):
         return range(self.prompt_lookup_max or max(4, least), least - 1, -1)
 
 
+class KVTransfer(Struct, kw_only=True, forbid_unknown_fields=True):
+    kv_connector: str
+    kv_role: Literal["kv_both", "kv_producer", "kv_consumer"] = "kv_both"
+    kv_connector_extra_config: dict[str, Any] = {}
+    kv_load_failure_policy: Literal["recompute"] = "recompute"
+
+    def __post_init__(self) -> None:
+        if self.kv_connector != "MooncakeStoreConnector":
+            raise ValueError("the only kv_connector is MooncakeStoreConnector; for host memory, see kv_offloading_size")
+
+
 class Settings(Struct, kw_only=True, frozen=True):
     @classmethod
     def of(cls, settings: dict[str, Any]) -> Self:
@@ -96,6 +107,7 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         about("The type of the weights; auto is the checkpoint's"),
     ] = "auto"
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], about("dummy makes random weights")] = "auto"
+    trust_remote_code: Annotated[bool, about("Changes nothing: a model that needs remote code is refused")] = False
     quantization: Annotated[
         Text | None, about("fp8, int8 or int4 quantizes a 16-bit checkpoint; a quantized one needs no flag", "-q")
     ] = None
@@ -116,9 +128,7 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     enforce_eager: Annotated[bool, about("Launch kernels one by one, and never replay a step as a graph")] = False
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None,
-        about(
-            "Most tokens in a prompt plus its output; unset or auto is the model's limit, or what the KV cache holds"
-        ),
+        about("Most tokens in a prompt plus its output; unset or auto is the model's limit, up to 1M and what fits"),
     ] = None
     generation_config: Annotated[
         Text, about("Where sampling defaults come from: auto (the model), vllm (neutral values) or a folder")
@@ -130,6 +140,19 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Workers that split each layer", "-tp")] = 1
+    pipeline_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Stages that split the layers", "-pp")] = 1
+    enable_expert_parallel: Annotated[
+        bool, about("Spread whole experts over all ranks' workers; the ranks then step and restart together", "-ep")
+    ] = False
+    distributed_executor_backend: Annotated[Literal["mp"], about("A rank's workers are processes on one node")] = "mp"
+    device_ids: Annotated[
+        list[Annotated[int, Meta(ge=0)]] | None, about("The GPUs to use, in order, of those that are visible")
+    ] = None
+    num_cpus: Annotated[
+        Positive | None, about("Most CPUs for this node's workers; with Ray, those that each rank reserves")
+    ] = None
+    numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
     data_parallel_backend: Annotated[Literal["mp", "ray"], about("ray has a Ray cluster place the ranks", "-dpb")] = (
         "mp"
     )
@@ -146,18 +169,6 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         about("The secret that all nodes share; GREENROOM_DATA_PARALLEL_KEY does the same"),
     ] = None
     headless: Annotated[bool, about("Run ranks for a head, and no API server")] = False
-    tensor_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Workers that split each layer", "-tp")] = 1
-    pipeline_parallel_size: Annotated[int, Meta(ge=1, le=256), about("Stages that split the layers", "-pp")] = 1
-    enable_expert_parallel: Annotated[
-        bool, about("Spread whole experts over all ranks' workers; the ranks then step and restart together", "-ep")
-    ] = False
-    device_ids: Annotated[
-        list[Annotated[int, Meta(ge=0)]] | None, about("The GPUs to use, in order, of those that are visible")
-    ] = None
-    num_cpus: Annotated[
-        Positive | None, about("Most CPUs for this node's workers; with Ray, those that each rank reserves")
-    ] = None
-    numa_bind: Annotated[bool, about("Pin each worker's CPUs and memory")] = True
     kv_cache_memory_bytes: Annotated[
         Positive | None, about("KV cache per worker; unset, it follows from the memory that is left")
     ] = None
@@ -171,7 +182,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         Annotated[float, Meta(gt=0, le=2**20)] | None,
         about("GiB of host memory for KV blocks, which this machine's ranks share and which outlives them"),
     ] = None
-    kv_transfer_config: Annotated[dict[str, Any] | None, about("JSON for a KV store across machines")] = None
+    kv_transfer_config: Annotated[
+        KVTransfer | None, about("JSON for a KV store across machines: the kv_connector is MooncakeStoreConnector")
+    ] = None
     prefill_ranks: Annotated[
         int, Meta(ge=0), about("The first so many ranks only compute prompts, and hand over through the KV store")
     ] = 0
@@ -203,7 +216,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     max_restarts: Annotated[
         int, Meta(ge=0), about("Failures in a row after which an actor is left down; 0 never restarts")
     ] = 5
-    failover_timeout: Annotated[Seconds, about("Seconds that a request waits while no rank can take it")] = 120
+    failover_timeout: Annotated[
+        Seconds | None, about("Seconds that a request waits for a rank; unset, 120 or three times what the start took")
+    ] = None
     start_timeout: Annotated[Seconds, about("Seconds that a worker may take to load and warm up")] = 3600
     step_timeout: Annotated[Seconds, about("Seconds after which a step counts as hung")] = 300
     profile_steps: Annotated[
@@ -235,6 +250,12 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
             raise ConfigError("--prefill-ranks must leave a rank to decode")
         if self.prefill_ranks and not (self.kv_transfer_config or (self.kv_offloading_size and not self.spans_nodes)):
             raise ConfigError("--prefill-ranks needs --kv-transfer-config, or on one node --kv-offloading-size")
+        if self.prefill_ranks and self.kv_transfer_config and self.kv_transfer_config.kv_role != "kv_both":
+            raise ConfigError("--prefill-ranks needs the kv_role kv_both")
+
+    @property
+    def has_store(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_transfer_config)
 
     @property
     def local_ranks(self) -> range:
@@ -277,25 +298,20 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on; 0 picks a free one")] = 8000
     uds: Annotated[Text | None, about("A Unix socket to listen on, in place of --host and --port")] = None
     root_path: Annotated[str | None, about("A proxy's path prefix; routes answer with it or without")] = None
-    api_key: Annotated[
-        list[Text] | None, about("Keys, of which clients need one; GREENROOM_API_KEY or VLLM_API_KEY gives one too")
-    ] = None
-    ssl_certfile: Annotated[Text | None, about("A PEM certificate, to serve HTTPS")] = None
-    ssl_keyfile: Annotated[Text | None, about("Its key, if that is in a file of its own")] = None
-    ssl_ca_certs: Annotated[Text | None, about("The authorities that clients' certificates are checked against")] = None
-    ssl_cert_reqs: Annotated[
-        int, Meta(ge=0, le=2), about("A client's certificate is 0 unused, 1 optional, 2 required")
-    ] = 0
-    allowed_origins: Annotated[list[Text] | None, about("Origins whose pages may call the server; unset, none")] = None
-    allowed_methods: Annotated[list[Text] | None, about("The methods that they may use; unset, all")] = None
-    allowed_headers: Annotated[list[Text] | None, about("The headers that they may send; unset, all")] = None
-    allow_credentials: Annotated[bool, about("Let them send cookies")] = False
     response_store_bytes: Annotated[
         int, Meta(ge=0, le=2**62), about("Room for stored responses; the oldest go first, and 0 stores none")
     ] = 256 << 20
     api_server_count: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None, about("HTTP processes on the port; unset, one per rank", "-asc")
     ] = None
+    served_model_name: Annotated[list[Text] | None, about("The names that clients use; unset, MODEL")] = None
+    max_num_queued_reqs: Annotated[Positive, about("Most requests in the server at once; the rest get 503")] = 4096
+    shutdown_timeout: Annotated[Seconds, about("Seconds that running requests get to finish after SIGTERM")] = 30
+    stalled_client_timeout: Annotated[
+        float,
+        Meta(ge=0.1, le=86400),
+        about("Seconds that a client may keep from sending its request or reading its reply"),
+    ] = 30
     data_parallel_hybrid_lb: Annotated[
         bool, about("Each node has API servers for its own ranks, behind your load balancer", "-dph")
     ] = False
@@ -309,14 +325,19 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     data_parallel_supervisor_port: Annotated[
         int, Meta(ge=0, le=65535), about("Where /health, /ready and /readyz then answer for them all")
     ] = 9256
-    served_model_name: Annotated[list[Text] | None, about("The names that clients use; unset, MODEL")] = None
-    max_num_queued_reqs: Annotated[Positive, about("Most requests in the server at once; the rest get 503")] = 4096
-    shutdown_timeout: Annotated[Seconds, about("Seconds that running requests get to finish after SIGTERM")] = 30
-    stalled_client_timeout: Annotated[
-        float,
-        Meta(ge=0.1, le=86400),
-        about("Seconds that a client may keep from sending its request or reading its reply"),
-    ] = 30
+    api_key: Annotated[
+        list[Text] | None, about("Keys, of which clients need one; GREENROOM_API_KEY or VLLM_API_KEY gives one too")
+    ] = None
+    ssl_certfile: Annotated[Text | None, about("A PEM certificate, to serve HTTPS")] = None
+    ssl_keyfile: Annotated[Text | None, about("Its key, if that is in a file of its own")] = None
+    ssl_ca_certs: Annotated[Text | None, about("The authorities that clients' certificates are checked against")] = None
+    ssl_cert_reqs: Annotated[
+        int, Meta(ge=0, le=2), about("A client's certificate is 0 unused, 1 optional, 2 required")
+    ] = 0
+    allowed_origins: Annotated[list[Text] | None, about("Origins whose pages may call the server; unset, none")] = None
+    allowed_methods: Annotated[list[Text] | None, about("The methods that they may use; unset, all")] = None
+    allowed_headers: Annotated[list[Text] | None, about("The headers that they may send; unset, all")] = None
+    allow_credentials: Annotated[bool, about("Let them send cookies")] = False
     admin_key: Annotated[
         Text | None,
         about("Turns on the routes that change the server, under this key; GREENROOM_ADMIN_KEY does the same"),

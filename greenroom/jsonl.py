@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from greenroom.errors import ConfigError
+from greenroom.errors import ConfigError, RequestError, parse_object
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with its line number. Blank lines are skipped."""
-    number = 0
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
     try:
         with path.open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield number, msgspec.json.decode(line, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}, line {number}: not one JSON object ({error})") from None
+                if text := line.strip().lstrip("\ufeff"):  # files that were joined have a mark for each
+                    yield number, text
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
+
+
+def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, text in read_lines(path):
+        try:
+            yield number, parse_object(text, f"{path}, line {number}")
+        except RequestError as error:
+            raise ConfigError(str(error)) from None

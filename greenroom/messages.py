@@ -121,6 +121,7 @@ class Roster(Tagged):
     actors: list[ActorStatus]
     stop_reason: str = ""
     most_ranks: int = 0  # that there have ever been
+    start_seconds: float = 0.0  # that the ranks first took
 
 
 class Blame(Tagged):
@@ -300,6 +301,16 @@ class Plan(Record):
     # Drafts, and in a pipeline what only the last stage would know.
     computed: bytes = b""  # (slot, tokens computed)
     tokens: bytes = b""  # (slot, position, token)
+
+
+class Transfer(Record):
+    """Between a rank's cache and the KV stores. Each worker answers, by group, with a byte for each hash: 1 is done."""
+
+    kind: Literal["find", "load", "save"]
+    hashes: list[list[bytes]]  # by cache group
+    blocks: list[list[int]]  # likewise; none for a find
+    after: int = 0  # plans that must have run
+    sent: float = 0.0  # on the machine's monotonic clock
 
 
 class Result(Record):

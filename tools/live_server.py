@@ -63,7 +63,7 @@ class LiveServer:
 
     def wait_until_serving(self) -> Self:
         wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
-        if not (match := re.search(r"Serving .* (?:at|for) (\S+)", self.log)):
+        if not (match := re.search(r"Serving .*? (?:at|for) (\S+)", self.log)):
             raise RuntimeError(f"The server did not start:\n{self.log}")
         self.url = match[1]
         return self

@@ -18,7 +18,7 @@ class EmbeddedPool:
             # A fresh interpreter: a fork server's children would import the user's script. Its own session
             # keeps it out of reach of Ctrl-C, which should only interrupt the call in progress.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "greenroom.cli.embedded", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "greenroom.cli.embedded", str(theirs.fileno()), type(config).__name__],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

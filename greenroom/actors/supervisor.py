@@ -66,7 +66,7 @@ class Supervisor:
         self._model: ModelInfo | None = None
         self._units: dict[Unit, asyncio.Task[None]] = {}
         self._ranks: list[Rank] = []
-        self._most_ranks = config.data_parallel_size
+        self._most_ranks, self._start_seconds = config.data_parallel_size, 0.0
         self._listeners: set[str] = set()
         self._notices: set[str] = set()
         self._phase: Phase = "starting"
@@ -124,6 +124,7 @@ class Supervisor:
                 "Started in %.1f s: %.1f s to import and to fetch and check the model, %.1f s to load and warm up",
                 now - started, inspected - started, now - inspected,
             )  # fmt: skip
+            self._start_seconds = now - inspected
             self._enter("serving")
             on_ready(self._model)
 
@@ -331,7 +332,7 @@ class Supervisor:
         actors = self.own_actors()
         if self._nodes:  # this node's come first, and are reached without the network
             actors = [replace(actor, address="") for actor in actors] + self._nodes.actors()
-        return Roster(self._phase, actors, self._stop_reason, self._most_ranks)
+        return Roster(self._phase, actors, self._stop_reason, self._most_ranks, self._start_seconds)
 
     def announce(self) -> None:
         self._change.set()

@@ -10,8 +10,9 @@ from greenroom.actors.placement import seats_of
 from greenroom.actors.process import Death
 from greenroom.actors.unit import Host, Post, Unit
 from greenroom.messages import ModelInfo, Placement, Role, Seat
-from greenroom.shm.ring import new_ring
+from greenroom.shm.ring import Link, new_ring
 from greenroom.shm.segment import Descriptor, new_segment
+from greenroom.stores.interface import StoreLinks
 
 RING_BYTES = 1 << 20
 
@@ -72,7 +73,8 @@ class Rank(Unit):
             plans_out, plans_in = new_ring(config.workers_per_rank, RING_BYTES, handed_over)
             results_out, (results_in,) = new_ring(1, RING_BYTES, handed_over)
             engine = {"model": self._model, "board": self._board, "plans": plans_out, "results": results_in}
-            posts.append(Post("engine", rank, engine))
+            transfers, answers, stores = self._store_links(handed_over)
+            posts.append(Post("engine", rank, engine | {"transfers": transfers, "answers": answers}))
             for place, plans in enumerate(plans_in):
                 seat, placement, record = next(workers)
                 record.clear()
@@ -86,9 +88,19 @@ class Rank(Unit):
                     "record": record.segment,
                     "plans": plans,
                     "results": results_out if place == len(plans_in) - config.tensor_parallel_size else [],
+                    "store": stores[place] if stores else None,
                 }
                 posts.append(Post("worker", rank, worker, place if len(plans_in) > 1 else None))
         return posts
+
+    def _store_links(self, handed_over: ExitStack) -> tuple[list[Link], list[Link], list[StoreLinks]]:
+        """A core's links to and from its workers, and each worker's."""
+        if not self.host.config.has_store:
+            return [], [], []
+        out, incoming = new_ring(self.host.config.workers_per_rank, RING_BYTES, handed_over)
+        back = [new_ring(1, RING_BYTES // 16, handed_over) for _ in incoming]
+        workers = [StoreLinks(link, answers, self._store) for link, (answers, _) in zip(incoming, back, strict=True)]
+        return out, [link for _, (link,) in back], workers
 
     def number_of(self, post: Post) -> int:
         """That of a worker within this unit. A core has its first worker's."""
@@ -97,7 +109,10 @@ class Rank(Unit):
     def after_death(self, culprit: Post | None, death: Death) -> tuple[bool, frozenset[int]]:
         for rank in self.indices:
             self._board.forget_rank(rank)
-        step, crashed = self._records[self.number_of(culprit) if culprit else 0].read(), death.kind != "killed"
+        # Workers wait for one another, so the first to die need not be the one with the cause.
+        steps = [record.read() for record in (self._records[self.number_of(culprit) if culprit else 0], *self._records)]
+        everything = FatalStep(list({key for step in steps for key in step.sequences}), alone=False)
+        step, crashed = next((step for step in steps if step.alone), everything), death.kind != "killed"
         if step.sequences and death.kind != "done":
             self._blame(step, crashed)
         return crashed and not step.alone, frozenset(step.sequences)

@@ -1,6 +1,6 @@
-"""The supervisor of an `LLM`, or of a rank under Ray.
+"""The supervisor of an `LLM`, of `run-batch`, or of a rank under Ray.
 
-Its argument is a pipe that brings the settings, and whose next event means stop.
+Its arguments are a pipe, which brings the settings and whose next event means stop, and their type.
 """
 
 import asyncio
@@ -11,13 +11,14 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from greenroom.actors.supervisor import Supervisor
+from greenroom.cli.doors import open_doors
 from greenroom.cli.pool import run_pool
-from greenroom.config import EngineConfig
+from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.messages import LastWords, Started
 
 
-def main(pipe: Connection) -> None:
+def main(pipe: Connection, kind: type[EngineConfig]) -> None:
     def tell(message: Started | LastWords) -> None:
         with contextlib.suppress(OSError):
             pipe.send_bytes(msgspec.msgpack.encode(message))
@@ -34,8 +35,9 @@ def main(pipe: Connection) -> None:
         loop.add_reader(pipe.fileno(), stop)
         await supervisor.run(lambda model: tell(Started(directory, model)))
 
-    run_pool(msgspec.msgpack.decode(pipe.recv_bytes(), type=EngineConfig), [], run, report)
+    config = msgspec.msgpack.decode(pipe.recv_bytes(), type=kind)
+    run_pool(config, open_doors(config)[0] if isinstance(config, ServerConfig) else [], run, report)
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(Connection(int(sys.argv[1])), ServerConfig if sys.argv[2] == ServerConfig.__name__ else EngineConfig)

@@ -1,82 +1,165 @@
 """The `greenroom` command."""
 
 import argparse
+import contextlib
 import os
+import pkgutil
 import re
 import sys
+from functools import partial
+from typing import Any
+
+import msgspec
 
 from greenroom import __version__
 from greenroom.bench.settings import BenchSettings
-from greenroom.cli.flags import ALWAYS_ON, add_settings
-from greenroom.config import ServerConfig
+from greenroom.cli.flags import ALWAYS_ON, add_settings, settings, suggestion
+from greenroom.config import EngineConfig, ServerConfig, Settings, flag
 from greenroom.errors import ConfigError, GreenroomError
 
+# They are imported as needed, so that --help and mistakes are answered at once.
+COMMANDS = {
+    "serve": "greenroom.cli.serve:serve",
+    "chat": "greenroom.cli.chat:chat",
+    "status": "greenroom.cli.operate:status",
+    "scale": "greenroom.cli.operate:scale",
+    "restart": "greenroom.cli.operate:restart",
+    "run-batch": "greenroom.cli.batch:run_batch",
+    "bench": "greenroom.cli.bench:bench",
+}
+CONFIGS: dict[str, type[Settings]] = {"serve": ServerConfig, "run-batch": EngineConfig, "bench": BenchSettings}
+Layout = partial(argparse.HelpFormatter, max_help_position=36)
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("greenroom", description="An OpenAI-compatible LLM server.", allow_abbrev=False)
+
+def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The whole, and each command's."""
+
+    def command(name: str, usage: str, summary: str) -> argparse.ArgumentParser:
+        words = {"help": summary, "description": f"{summary}.", "usage": f"greenroom {name} {usage}[flags]"}
+        return commands.add_parser(name, allow_abbrev=False, formatter_class=Layout, **words)  # type: ignore[arg-type]
+
+    parser = argparse.ArgumentParser(
+        "greenroom", description="An LLM server that loses no request.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser(
-        "serve", help="serve a model", usage="greenroom serve MODEL [flags]", allow_abbrev=False
-    )
-    serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="A Hugging Face name or a folder")
-    add_settings(serve, ServerConfig)
-    for name in ALWAYS_ON:
-        serve.add_argument(name, action="store_true", dest="ignored", help=argparse.SUPPRESS)
-    bench = commands.add_parser(
-        "bench", help="measure OpenAI-compatible servers", usage="greenroom bench [URL ...] [flags]", allow_abbrev=False
-    )
-    bench.add_argument("urls", nargs="*", metavar="URL", help="Servers to load in turn; unset, port 8000 here")
-    add_settings(bench, BenchSettings)
-    scale = commands.add_parser("scale", help="change a running server's number of ranks", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    serve = command("serve", "MODEL ", "Serve a model")
+    chat = command("chat", "", "Chat with a running server")
+    chat.add_argument("--model-name", metavar="NAME", help="The model or adapter; unset, the server's first")
+    chat.add_argument("--system-prompt", metavar="TEXT", help="What the chat starts with")
+    chat.add_argument("--quick", "-q", metavar="TEXT", help="Send this one message, and exit")
+    status = command("status", "", "Show a running server's actors")
+    status.add_argument("--watch", action="store_true", help="Keep the table current")
+    scale = command("scale", "N ", "Change a running server's number of ranks")
     scale.add_argument("ranks", type=int, metavar="N")
-    restart = commands.add_parser("restart", help="restart a running server's ranks, one at a time", allow_abbrev=False)
-    for client in (scale, restart):
-        client.add_argument("--host", default="127.0.0.1")
-        client.add_argument("--port", type=int, default=8000)
-        client.add_argument("--url", help="in place of --host and --port")
-        client.add_argument("--admin-key", help="unset, GREENROOM_ADMIN_KEY")
-    return parser
+    restart = command("restart", "", "Restart a running server's ranks, one at a time")
+    for client, key in ((chat, "api"), (status, "api"), (scale, "admin"), (restart, "admin")):
+        client.add_argument("--host", default="127.0.0.1", help="The server's address (default: %(default)s)")
+        client.add_argument("--port", type=int, default=8000, help="Its port (default: %(default)s)")
+        client.add_argument("--url", help="In place of --host and --port")
+        client.add_argument(f"--{key}-key", metavar="KEY", help=f"Unset, GREENROOM_{key.upper()}_KEY")
+    batch = command("run-batch", "MODEL -i FILE -o FILE ", "Answer an OpenAI batch file; run it again to resume")
+    batch.add_argument("--input-file", "-i", metavar="FILE", required=True, help="One request on each line")
+    batch.add_argument("--output-file", "-o", metavar="FILE", required=True, help="One result on each line")
+    batch.add_argument("--url", help="A running server to use, in place of MODEL")
+    for engine in (serve, batch):
+        engine.add_argument("positional_model", nargs="?", metavar="MODEL", help="A Hugging Face name or a folder")
+        engine.add_argument("--config", metavar="FILE", help="YAML with long flags as keys; the command line wins")
+        for name in ALWAYS_ON:
+            engine.add_argument(name, action="store_true", dest="ignored", help=argparse.SUPPRESS)
+    bench = command("bench", "[URL ...] ", "Measure OpenAI-compatible servers")
+    bench.add_argument("urls", nargs="*", metavar="URL", help="Servers to load in turn; unset, port 8000 here")
+    for name, kind in CONFIGS.items():
+        add_settings(commands.choices[name], kind)
+    return parser, commands.choices
+
+
+def read_command(words: list[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and its function's keywords."""
+    words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]
+    parser, parsers = make_parser()
+    if words and not words[0].startswith("-") and words[0] not in parsers:
+        raise ConfigError(f"There is no command {words[0]}{suggestion(words[0], parsers)}; see `greenroom --help`")
+    words, keys = _take_json_keys(words)
+    parsed, unknown = parser.parse_known_args(words or ["--help"])
+    given, command = vars(parsed), vars(parsed).pop("command")
+    if unknown:
+        known = parsers[command]._option_string_actions
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")]  # a value may be a secret
+        listed = ", ".join(name + suggestion(name, known) for name in names)
+        problem = f"Greenroom has no flag {listed}" if names else f"Unexpected argument {unknown[0]}"
+        raise ConfigError(f"{problem}; see `greenroom {command} --help`")
+    if command == "bench":
+        given.setdefault("api_key", os.environ.get("OPENAI_API_KEY") or None)
+        return command, {"urls": given.pop("urls"), "settings": BenchSettings.of(given)}
+    if command not in CONFIGS:
+        url, host, port = (given.pop(name) for name in ("url", "host", "port"))
+        key_name = "api_key" if "api_key" in given else "admin_key"
+        return command, {"url": url or f"http://{host}:{port}", "key": given.pop(key_name) or _secret(key_name)} | given
+    own = {name: given.pop(name) for name in ("input_file", "output_file", "url") if name in given}
+    if own.get("url"):
+        if given["positional_model"] or given["config"] or len(given) > 3:
+            raise ConfigError("With --url the server has its own model and flags; give only the two files")
+        return command, own | {"key": _secret("api_key")}
+    return command, own | {"config": _read_config(CONFIGS[command], given, keys, f"greenroom {command} MODEL")}
+
+
+def _take_json_keys(words: list[str]) -> tuple[list[str], list[tuple[str, list[str], Any]]]:
+    """Takes out each `--flag.key value`, as a setting, the way into it and a value."""
+    names = {name: one.name for one in settings() if one.takes_json for name in one.flags}
+    rest, keys, remaining = [], [], iter(words)
+    for word in remaining:
+        (name, *way), equals, text = word.partition("=")[0].split("."), *word.partition("=")[1:]
+        if name not in names or not way:
+            rest.append(word)
+            continue
+        value: Any = text if equals else next(remaining, "")
+        with contextlib.suppress(msgspec.DecodeError):
+            value = msgspec.json.decode(value)
+        keys.append((names[name], way, value))
+    return rest, keys
+
+
+def _read_config(
+    kind: type[Settings], given: dict[str, Any], keys: list[tuple[str, list[str], Any]], usage: str
+) -> Settings:
+    del given["ignored"]
+    if model := given.pop("positional_model"):
+        given["model"] = model
+    filed = {}
+    if path := given.pop("config"):
+        from greenroom.cli.config_file import read_config_file
+
+        filed = {name: entry for name, entry in read_config_file(path, kind).items() if name not in given}
+    given |= {name: value for name, (value, _) in filed.items()}
+    for name, way, value in keys:
+        holder = given
+        for step in (name, *way[:-1]):
+            holder[step] = holder = dict(inner) if isinstance(inner := holder.get(step), dict) else {}
+        holder[way[-1]] = value
+    for name in {"api_key", "admin_key", "data_parallel_key"}.intersection(kind.__struct_fields__):
+        if not given.get(name) and (key := _secret(name)):
+            given[name] = [key] if name == "api_key" else key
+    if not given.get("model"):
+        raise ConfigError(f"Name a model: {usage}")
+    try:
+        return kind.of(given)
+    except ConfigError as error:
+        places = [
+            f"{place}: " for name, (_, place) in filed.items() if re.search(rf"{flag(name)}(?![\w-])", str(error))
+        ]
+        raise ConfigError("".join(places[:1]) + str(error)) from None
+
+
+def _secret(name: str) -> str | None:
+    return os.environ.get(f"GREENROOM_{name.upper()}") or (name == "api_key" and os.environ.get("VLLM_API_KEY")) or None
 
 
 def main() -> None:
-    words = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in sys.argv[1:]]
-    parsed, unknown = make_parser().parse_known_args(words)
     try:
-        if unknown:
-            names = [word.partition("=")[0] for word in unknown if word.startswith("-")]  # a value may be a secret
-            problem = f"Greenroom has no flag {', '.join(names)}" if names else f"Unexpected argument {unknown[0]}"
-            raise ConfigError(f"{problem}; see `greenroom {parsed.command} --help`")
-        _run(vars(parsed))
+        command, keywords = read_command(sys.argv[1:])
+        pkgutil.resolve_name(COMMANDS[command])(**keywords)
     except GreenroomError as error:
         sys.exit(f"greenroom: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def _run(given: dict) -> None:
-    # The commands are imported as needed, so that --help and mistakes are answered at once.
-    command = given.pop("command")
-    if command == "bench":
-        from greenroom.cli.bench import bench
-
-        given.setdefault("api_key", os.environ.get("OPENAI_API_KEY") or None)
-        bench(given.pop("urls"), BenchSettings.of(given))
-        return
-    given["admin_key"] = given.get("admin_key") or os.environ.get("GREENROOM_ADMIN_KEY") or None
-    if command == "serve":
-        from greenroom.cli.serve import serve
-
-        if key := os.environ.get("GREENROOM_API_KEY") or os.environ.get("VLLM_API_KEY"):
-            given.setdefault("api_key", [key])
-        given.setdefault("data_parallel_key", os.environ.get("GREENROOM_DATA_PARALLEL_KEY") or None)
-        del given["ignored"]
-        given["model"] = given.pop("positional_model") or given.get("model")
-        if not given["model"]:
-            raise ConfigError("Name a model: greenroom serve MODEL")
-        serve(ServerConfig.of(given))
-    else:
-        from greenroom.cli.admin import operate
-
-        fields = {"data_parallel_size": given["ranks"]} if command == "scale" else {}
-        operate(given["url"] or f"http://{given['host']}:{given['port']}", given["admin_key"], command, fields)

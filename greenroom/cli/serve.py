@@ -1,30 +1,33 @@
 """`greenroom serve`."""
 
-import contextlib
-import errno
-import socket
-import ssl
+import shlex
 import sys
 from pathlib import Path
 
+import msgspec
+
 from greenroom.actors.supervisor import Supervisor
-from greenroom.actors.units import Door
+from greenroom.cli.doors import open_doors
 from greenroom.cli.pool import run_pool
-from greenroom.config import LISTEN_BACKLOG, ServerConfig
-from greenroom.errors import ConfigError, GreenroomError
+from greenroom.config import ServerConfig
+from greenroom.errors import GreenroomError
 from greenroom.logs import log
-from greenroom.shm.segment import Descriptor
+from greenroom.messages import ModelInfo
 
 
 def serve(config: ServerConfig) -> None:
-    _check_tls(config)
-    doors, urls = _open_doors(config)
-
-    def announce(_: object) -> None:
-        if doors:
-            log.info("Serving %s at %s", config.model_names[0], " ".join(urls))
-        else:
+    def announce(model: ModelInfo) -> None:
+        if not doors:
             log.info("Serving %s for %s:%d", config.model, config.data_parallel_address, config.data_parallel_rpc_port)
+            return
+        page = "" if config.uds else f"watch it at {urls[0]}/ui, and "
+        log.info(
+            "Serving %s at %s (%stry this)\n\n  %s\n",
+            config.model_names[0],
+            " ".join(urls),
+            page,
+            _first_request(config, model, urls[0]),
+        )
 
     async def run(supervisor: Supervisor, directory: str) -> None:
         try:
@@ -36,65 +39,14 @@ def serve(config: ServerConfig) -> None:
     def report(error: GreenroomError) -> None:
         print(f"greenroom: error: {error}", file=sys.stderr, flush=True)
 
+    doors, urls = open_doors(config)
     run_pool(config, doors, run, report)
 
 
-def _open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
-    """One for each API server, and their URLs."""
-
-    def door(port: int, ranks: range | None, probes_only: bool = False) -> Door:
-        listener = _listen_on_path(Path(config.uds)) if config.uds else _listen(config, port)
-        if config.uds:
-            urls.append(f"unix:{config.uds}")
-        else:
-            host, port = listener.getsockname()[:2]
-            urls.append(f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}")
-        return Door(Descriptor(listener.detach()), ranks, probes_only)
-
-    own, urls = config.local_ranks, list[str]()
-    if config.headless:
-        return [], []
-    if config.data_parallel_multi_port_external_lb:
-        doors = [door(config.port and config.port + index, own[index : index + 1]) for index in range(len(own))]
-        return [*doors * (config.api_server_count or 1), door(config.data_parallel_supervisor_port, own, True)], urls
-    count = config.api_server_count or (len(own) if config.serves_own_ranks else config.data_parallel_size)
-    return [door(config.port, own if config.serves_own_ranks else None)] * count, urls
-
-
-def _check_tls(config: ServerConfig) -> None:
-    if not any(config.tls.values()):
-        return
-    if not config.ssl_certfile or bool(config.ssl_cert_reqs) > bool(config.ssl_ca_certs):
-        raise ConfigError("TLS needs --ssl-certfile, and --ssl-cert-reqs needs --ssl-ca-certs")
-    try:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=config.ssl_ca_certs)
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
-    except OSError as error:
-        raise ConfigError(f"Cannot use --ssl-certfile, --ssl-keyfile and --ssl-ca-certs: {error}") from None
-
-
-def _listen_on_path(path: Path) -> socket.socket:
-    try:
-        with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(FileNotFoundError):
-            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # its server was killed
-                path.unlink()
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(path))
-        listener.listen(LISTEN_BACKLOG)
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on --uds {path}: {error}") from None
-    return listener
-
-
-def _listen(config: ServerConfig, port: int) -> socket.socket:
-    """Before anything slow, so that a port in use is the first thing reported."""
-    try:
-        family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-        listener = socket.create_server((config.host, port), family=family, backlog=LISTEN_BACKLOG)
-    except (OSError, TypeError, OverflowError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"Port {port} on {config.host} is already in use; choose another with --port") from None
-        raise ConfigError(f"Cannot listen on --host {config.host} --port {port}: {error}") from None
-    # Connections inherit this: the kernel drops one whose client has stopped reading, and its request is aborted.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(config.stalled_client_timeout * 1000))
-    return listener
+def _first_request(config: ServerConfig, model: ModelInfo, url: str) -> str:
+    path, body = "/v1/completions", dict[str, object](prompt="Three rivers in Europe are", max_tokens=16)
+    if model.pooling:
+        path, body = "/classify" if model.pooling.labels else "/v1/embeddings", {"input": "Three rivers"}
+    place = ["--unix-socket", config.uds, f"http://localhost{path}"] if config.uds else [url + path]
+    words = ["curl", *place, "-H", "Content-Type: application/json", "-d", msgspec.json.encode(body).decode()]
+    return shlex.join(words) + (' -H "Authorization: Bearer $GREENROOM_API_KEY"' if config.api_key else "")

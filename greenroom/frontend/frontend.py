@@ -40,6 +40,7 @@ from greenroom.messages import (
 )
 
 KEEP_ALIVE_SECONDS = 2.0
+LEAST_PATIENCE = 120
 VERDICT_SECONDS = 1.5  # after a link breaks, for word of a death and of the requests to blame for it
 # A kill from outside during a sequence's step is one strike: that is its doing only if the machine ran out of memory.
 CRASH_STRIKES, SUSPECT_STRIKES, FATAL_STRIKES = 6, 2, 12
@@ -159,6 +160,8 @@ class Frontend(Actor):
 
     def tick(self) -> None:
         now, patience = time.monotonic(), self.config.failover_timeout
+        if patience is None:
+            patience = max(LEAST_PATIENCE, round(3 * self.roster.start_seconds))
         for choice in [choice for choice, since in self._unplaced.items() if now - since > patience]:
             self.fail(choice.generation, UnavailableError(f"No rank could take the request for {patience:g} s"))
         for generation in self.generations:
@@ -179,6 +182,10 @@ class Frontend(Actor):
             self._withdraw([choice])
             self._place([choice])
             return
+        if output.extra and output.extra.handed_over:  # this comes by itself, after the token
+            self._release(engine, [choice.id], tell=False)
+            self._place([choice])
+            return
         if not before:
             choice.cached_tokens, choice.admitted_at = output.cached_tokens, generation.arrived_at + output.queued
         choice.extend(output)
@@ -188,9 +195,6 @@ class Frontend(Actor):
             count_ending(engine.cells, choice, choice.finish_reason)
             self._release(engine, [choice.id], tell=not output.finish)
             generation.unfinished -= 1
-        elif output.extra and output.extra.handed_over:
-            self._release(engine, [choice.id], tell=False)
-            self._place([choice])
         if generation.streamed or not generation.unfinished:
             generation.wake(now)
 

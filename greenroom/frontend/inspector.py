@@ -37,8 +37,10 @@ from greenroom.models.quantization.planner import Planner
 from greenroom.models.settings import every_setting_read
 from greenroom.models.team import Team
 from greenroom.sampling import SamplingParams
+from greenroom.stores import mooncake
 
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
+USUAL_MOST_POSITIONS = 1 << 20  # each slot has room for a whole sequence's tokens
 SAMPLING_KEYS = (
     "temperature",
     "top_k",
@@ -58,6 +60,9 @@ class Inspector(Actor):
 
 def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
     """Adapters are kept in `directory`."""
+    if config.kv_transfer_config:
+        mooncake.read_settings(config.kv_transfer_config)
+        mooncake.import_libraries()
     info, build = _describe(config)
     info.adapter_folder = tempfile.mkdtemp(prefix="adapters-", dir=directory) if directory else ""
     AdapterShelf(config, info).load_modules()
@@ -75,6 +80,8 @@ def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
         if wish.method == "draft_model":
             info.draft, draft_build = _describe_draft(config, info)
             builds.append(draft_build)
+            if config.kv_transfer_config:  # its layers are in the same blocks
+                info.draft.identity = identify(config.of_draft, info.draft)
     if not config.local_ranks:  # a head's front ends need to know only that there is a cache
         info.cache_groups = [CacheGroup(window, 1) for window in build.windows]
         return info
@@ -113,7 +120,8 @@ def _check_adapters(config: EngineConfig, build: Builder, model: Model) -> None:
 def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
     gpus = find_gpus(config)
     folder = fetch(config.model, config.revision, SETTINGS_FILES)
-    settings, planner = read_config(folder), Planner(config, folder)
+    settings = read_config(folder)
+    planner = Planner(config, folder, settings)
     tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
     tokenizer = _check_tokenizer(config, tokenizer_folder)
     defaults = _sampling_defaults(config, folder)
@@ -187,7 +195,7 @@ def _requested_length(config: EngineConfig, most: int, folder: Path, pooling: Po
         most = min(
             most, usual_length(folder) or most, most if pooling.kind == "last" else config.max_num_batched_tokens
         )
-    return most if config.max_model_len in (None, -1) else config.max_model_len or most
+    return min(most, USUAL_MOST_POSITIONS) if config.max_model_len in (None, -1) else config.max_model_len or most
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

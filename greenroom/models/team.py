@@ -1,5 +1,6 @@
 """The workers that share a model: which part each one keeps, and how they put their results together."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -125,7 +126,8 @@ class Team:
         store.set_timeout(patience)
         backend = "cpu:gloo,cuda:nccl" if self._on_gpu else "gloo"
         # gloo's threads inherit this. If they preempt the thread that holds their lock, they spin for milliseconds.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         distributed.init_process_group(backend, store=store, rank=own, world_size=numbers.numel(), timeout=patience)
         if self.experts and self.ranks.size > 1:
             self.experts.group = distributed.group.WORLD

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -24,7 +25,7 @@ from tools.live_server import LiveServer, is_running, joined, wait_for
 
 KEY = {"GREENROOM_DATA_PARALLEL_KEY": "the nodes' shared secret"}
 SMALL = "--kv-cache-memory-bytes", "16M", "--max-model-len", "8192", "--admin-key", "secret"
-LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1500, "ignore_eos": True, "return_token_ids": True}
+LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1000, "ignore_eos": True, "return_token_ids": True}
 
 
 def on_first_host(test):
@@ -81,7 +82,7 @@ def test_no_stream_is_lost_or_changed_whatever_befalls_a_node(lan, start):
     head, failovers = start(0, "-dpl", "1", "-asc", "1").wait_until_serving(), 0
     until_it_serves(head, 1)
     twin, engine = joined(head.stream(1, **LONG)), head.actors()["engine", 1]
-    wait_for(lambda: head.metric("vllm:iteration_tokens_total_sum", engine=1) > 1000)
+    wait_for(lambda: head.metric("vllm:iteration_tokens_total_sum", engine=1) > 900)
 
     events = streams()
     with lan[1].cut_off():
@@ -175,6 +176,8 @@ def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
     pytest.importorskip("ray")
     address = f"{lan[0].address}:6379"
     environment = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_health_check_period_ms": "1000",
         "RAY_health_check_timeout_ms": "2000",

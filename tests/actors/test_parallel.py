@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.actors.faulty_server import RAISE
+from tests.actors.faulty_server import HANG, RAISE
 from tests.actors.test_supervision import begun, faulty, operate, settle
 from tests.models_for_tests import write_tiny_model
 from tools.live_server import LiveServer, joined
@@ -85,6 +85,14 @@ def test_a_request_that_kills_workers_fails_alone(server):
     status, reply = server.call("/v1/completions", {"prompt": "Hi", "seed": RAISE})
     assert status == 500 and "killed a rank" in reply["error"]["message"]
     assert joined(mate) == alone
+
+
+def test_a_request_that_hangs_ranks_in_step_fails_alone(model, tmp_path):
+    with faulty(model, tmp_path / "none", *SIZES, "-ep", "-dp", "2", "--step-timeout", "3") as server:
+        alone, mate = joined(server.stream(**STREAM)), begun(server.stream(0, **STREAM))
+        status, reply = server.call("/v1/completions", {"prompt": "Hi", "seed": HANG}, {"X-data-parallel-rank": "1"})
+        assert status == 500 and "killed a rank" in reply["error"]["message"]
+        assert joined(mate) == alone
 
 
 @pytest.mark.parametrize("pool", ["ep and dp"], indirect=True)

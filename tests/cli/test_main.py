@@ -1,10 +1,13 @@
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from greenroom.cli.main import read_command
 from greenroom.config import parse_size
+from greenroom.errors import ConfigError
 from tools.flags_page import page
 from tools.live_server import COMMAND, LiveServer
 
@@ -20,6 +23,7 @@ def last_line(*words):
     [
         ([], "Name a model"),
         (["m", "--enable-sleep-mode"], "no flag --enable-sleep-mode"),
+        (["m", "--max-modle-len=5"], "no flag --max-modle-len (did you mean --max-model-len?)"),
         (["m", "--data_parallel_size", "0"], "--data-parallel-size 0"),
         (["m", "-dp", "two"], "--data-parallel-size"),
         (["m", "--max-model-len", "1.5K"], "--max-model-len '1.5K'"),
@@ -74,3 +78,67 @@ def test_flags_reach_the_server(tiny_model, tmp_path):
 
 def test_the_flags_page_is_current():
     assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == page()
+
+
+YAML = """# a comment
+model: org/name
+revision: 1.10
+
+served_model_name: [no, b]
+data-parallel-size: 2
+max-model-len: 8K
+enable-prefix-caching: off
+enable-auto-tool-choice: true
+tokenizer:
+device-ids: [1, 0]
+api-key: 0123
+failover-timeout: 1e2
+speculative-config:
+  method: ngram
+  prompt_lookup_max: 5
+"""
+FLAGS = (
+    "org/name --revision 1.10 --served-model-name no b -dp 2 --max-model-len 8192 --no-enable-prefix-caching "
+    "--device-ids 1,0 --api-key 0123 --failover-timeout 100 -sc.method ngram --speculative_config.prompt_lookup_max=5"
+)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_is_the_same_as_its_flags_and_yields_to_them(tmp_path, encoding, newline):
+    (path := tmp_path / "serve.yaml").write_text(YAML, encoding, newline=newline)
+    assert read_command(["serve", "--config", str(path)]) == read_command(["serve", *FLAGS.split()])
+    config = read_command(["serve", "other", "--config", str(path), "-dp", "3", "-sc.prompt_lookup_min", "3"])[1][
+        "config"
+    ]
+    assert (config.model, config.data_parallel_size, config.speculative_config.lookup_sizes) == (
+        "other",
+        3,
+        range(5, 2, -1),
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("data_parallel_size: 3", "--data-parallel-size is given twice"),
+        ("max-num-sqs: 3", "did you mean --max-num-seqs"),
+        ("port: many", "--port is not valid"),
+        ("port: [1]", "--port"),
+        ("block-size: 20", "multiple of 16"),
+        ("numa-bind: perhaps", "true or false"),
+        ("\tport: 3", "cannot start any token"),
+        ("pooler-config: {a: 1, a: 2}", "given twice"),
+    ],
+)
+def test_a_doubtful_config_file_is_refused_by_its_line(tmp_path, line, problem):
+    (path := tmp_path / "serve.yaml").write_text(f"{YAML}{line}\n")
+    with pytest.raises(ConfigError, match=f"serve.yaml, line 17: .*{problem}"):
+        read_command(["serve", "--config", str(path)])
+
+
+def test_help_is_grouped_and_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "serve", "--help"], capture_output=True, text=True
+    )
+    assert "\nLoRA adapters:\n  --enable-lora" in done.stdout
+    assert not {line.split()[-1] for line in done.stderr.splitlines()} & {"torch", "numpy", "zmq", "rich", "aiohttp"}
