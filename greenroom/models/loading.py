@@ -65,12 +65,13 @@ def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoi
 
 def declare_share(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team) -> tuple[Builder, Model]:
     """One worker's part of a model that has been checked whole."""
-    planner = Planner(config, Path(info.folder))
+    folder = Path(info.folder)
+    settings = read_config(folder)
+    planner = Planner(config, folder, settings)
     if planner.reads_checkpoint:
-        planner.open(Checkpoint(Path(info.folder)))
+        planner.open(Checkpoint(folder))
     build = Builder(config, kernels, team, planner, info.dtype, info.max_len, info.pooling)
     build.windows = [group.window for group in info.cache_groups]  # a stage may have no layer of some group
-    settings = read_config(Path(info.folder))
     settings.tie_word_embeddings = info.tied_head
     return build, declare_model(build, settings, None)
 

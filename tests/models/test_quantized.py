@@ -189,6 +189,11 @@ def test_a_plain_checkpoint_is_rounded_while_it_loads(models, kind, error):
         assert (matrix.packed - expected.packed).norm() <= error * expected.packed.norm()
 
 
+def test_int4_keeps_8_bits_nearest_the_logits(models):
+    _, matrices = models.share(models.source("llama"), ReferenceKernels(), quantization="int4")
+    assert [matrix.coding.bits for matrix in matrices] == [8, *[4] * 7, 8, 8]
+
+
 @pytest.mark.parametrize(("kind", "top"), [("int8", 127), ("int4", -8)])
 def test_rounding_real_weights_errs_less_than_q8_0_and_q4_0(kind, top):
     weights = load_file(fetch(SMOL, None, ["model.safetensors"]) / "model.safetensors")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from transformers import PreTrainedConfig
+
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.quantized import Coding
@@ -20,14 +22,14 @@ ACTIVATION_SCALES = re.compile(
     r"[._](input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|global_scale|zero_point)$|_proj\.[kv]_bias$"
 )
 ROUTER = re.compile(r"(\.gate|_gate|\.router(\.\w+)?)$")
-IN_A_BLOCK = re.compile(r"\.\d+\.")
+BLOCK = re.compile(r"\.(\d+)\.")
 FEWEST_ROWS = 32
 
 
 class Planner:
     """Making one checks the config and the flag. The layers of a quantized checkpoint are found after `open`."""
 
-    def __init__(self, config: EngineConfig, folder: Path) -> None:
+    def __init__(self, config: EngineConfig, folder: Path, settings: PreTrainedConfig) -> None:
         flag, (names, self._layouts) = config.quantization, read_format(folder)
         if flag and names and flag not in names:
             raise ConfigError(f"--quantization {flag} does not match the checkpoint, which is {names[0]}; leave it out")
@@ -39,6 +41,7 @@ class Planner:
         if self._layouts and config.load_format == "dummy":  # random weights of about the same size
             self._rounding = self._layouts[0].kind.replace("fp4", "int4")
         self.reads_checkpoint = bool(names) and config.load_format != "dummy"
+        self._blocks = getattr(settings, "num_hidden_layers", 0)
         self._checkpoint: Checkpoint | None = None
         self._layers: dict[str, Layer | None] = {}
         self.unused: set[str] = set()  # tensors that the checkpoint may have
@@ -50,14 +53,18 @@ class Planner:
 
     def plan(self, experts: Sequence[Sequence[Part]]) -> Plan:
         pieces = [[self._piece(part) for part in parts] for parts in experts]
-        return Plan(pieces, self._rounded(experts[0])) if self._rounding else plan_as_stored(pieces)
+        return Plan(pieces, self._rounded(self._rounding, experts[0])) if self._rounding else plan_as_stored(pieces)
 
-    def _rounded(self, parts: Sequence[Part]) -> Coding | None:
-        """Small errors in a router change a token's experts, and those in an embedding or a head are not averaged."""
-        first = parts[0]
-        if ROUTER.search(first.module) or sum(part.shape[0] for part in parts) < FEWEST_ROWS:
+    def _rounded(self, kind: str, parts: Sequence[Part]) -> Coding | None:
+        """A small error in a router changes a token's experts. One near the logits is not averaged away."""
+        first, outputs = parts[0], sum(part.shape[0] for part in parts)
+        if ROUTER.search(first.module) or outputs < FEWEST_ROWS:
             return None
-        coding = CODINGS[self._rounding if self._rounding and IN_A_BLOCK.search(first.module) else "int8"]
+        if not (block := BLOCK.search(first.module)):  # beside 4 bits' errors, those of a whole row's scale vanish
+            coding = Coding("int8") if kind == "int4" else CODINGS["int8"]
+        else:
+            last_down = int(block[1]) == self._blocks - 1 and outputs < first.shape[1]
+            coding = CODINGS["int8" if kind == "int4" and last_down else kind]
         return None if len(first.columns) % (coding.group or 1) else coding
 
     def _piece(self, part: Part) -> Piece:
