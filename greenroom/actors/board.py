@@ -54,6 +54,12 @@ STEP_TOKENS = _metric("vllm:iteration_tokens_total", "Tokens per step", COUNT_BO
 DRAFTS = _metric("vllm:spec_decode_num_drafts_total", "Drafts that were checked")
 DRAFTED = _metric("vllm:spec_decode_num_draft_tokens_total", "Tokens in them")
 ACCEPTED = _metric("vllm:spec_decode_num_accepted_tokens_total", "Those that were right")
+STORE_COUNTS = {
+    "queries": _metric("vllm:external_prefix_cache_queries_total", "Tokens looked up in the KV stores"),
+    "hits": _metric("vllm:external_prefix_cache_hits_total", "Tokens loaded from them"),
+    "saved": _metric("greenroom:kv_store_saves_total", "Blocks offered to them", outcome="kept"),
+    "dropped": _metric("greenroom:kv_store_saves_total", "Blocks offered to them", outcome="dropped"),
+}
 PROMPT_TOKENS = _metric("vllm:prompt_tokens_total", "Prompt tokens")
 OUTPUT_TOKENS = _metric("vllm:generation_tokens_total", "Generated tokens")
 CACHE_QUERIES = _metric("vllm:prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache")

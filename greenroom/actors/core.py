@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 
 import msgspec
 
@@ -11,7 +12,7 @@ from greenroom.engine.pacing import Pacer
 from greenroom.engine.scheduler import Scheduler
 from greenroom.engine.speculation import Speculator
 from greenroom.errors import PeerGoneError
-from greenroom.messages import Abort, Message, ModelInfo, Outputs, RankReport, Result, Roster, Submit
+from greenroom.messages import Abort, Message, ModelInfo, Output, Outputs, RankReport, Result, Roster, Submit
 from greenroom.shm.ring import Link, RingReader, RingWriter
 from greenroom.shm.segment import Descriptor
 
@@ -25,8 +26,16 @@ _decode = msgspec.msgpack.Decoder(Result).decode
 
 class EngineCore(Actor):
     def __init__(
-        self, context: Context, model: ModelInfo, board: metrics.Board, plans: list[Link], results: Link
+        self,
+        context: Context,
+        model: ModelInfo,
+        board: metrics.Board,
+        plans: list[Link],
+        results: Link,
+        transfers: list[Link],
+        answers: list[Link],
     ) -> None:
+        """`transfers` and `answers` lead to and from each worker, if there is a KV store."""
         super().__init__(context)
         self._speculator = Speculator(model.speculation, self.config.max_num_seqs) if model.speculation else None
         self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
@@ -37,7 +46,11 @@ class EngineCore(Actor):
         self._step_started = 0.0
         self._plan_timer: asyncio.Handle | None = None
         self._report_due = False
-        self._ring_full: Descriptor | None = None
+        self._full_rings: dict[RingWriter, Descriptor] = {}
+        self._transfers = RingWriter(transfers) if transfers else None
+        self._answers = {RingReader(link): deque[list[bytes]]() for link in answers}
+        for link in answers:
+            self.loop.add_reader(link.written, self._take_answers)
         self.loop.add_reader(results.written, self._take_results)
         for link in plans:
             self.loop.add_reader(link.tether, self.end, PeerGoneError("a worker has exited"))
@@ -61,6 +74,7 @@ class EngineCore(Actor):
                 return super().receive(message, sender)
         if not self._plan_timer:
             self._plan_timer = self.loop.call_soon(self._plan)  # after the rest of the burst
+        self._send_transfers()
         return self._publish_load()
 
     def roster_changed(self, previous: Roster) -> None:
@@ -86,16 +100,26 @@ class EngineCore(Actor):
             plan = scheduler.plan(self._pacer.budget(len(scheduler.running)), now)
             if plan is None:
                 break
-            self._await_room(self._plans.post(_encode(plan)))
+            self._await_room(self._plans, self._plans.post(_encode(plan)))
+        self._send_transfers()
         self._publish_load()
 
-    def _await_room(self, full: Descriptor | None) -> None:
+    def _send_transfers(self) -> None:
+        if self._transfers and (transfers := self._scheduler.transfers):
+            for transfer in transfers.take():
+                transfer.sent = time.monotonic()
+                self._await_room(self._transfers, self._transfers.post(_encode(transfer)))
+            while transfers.counts:
+                name, count = transfers.counts.popitem()
+                metrics.STORE_COUNTS[name].observe(self._cells, count)
+
+    def _await_room(self, ring: RingWriter, full: Descriptor | None) -> None:
         """The core never blocks on a ring: its worker may itself be waiting for a result to be read."""
-        if self._ring_full:
-            self.loop.remove_reader(self._ring_full)
-        self._ring_full = full
+        if awaited := self._full_rings.pop(ring, None):
+            self.loop.remove_reader(awaited)
         if full:
-            self.loop.add_reader(full, lambda: self._await_room(self._plans.flush()))
+            self._full_rings[ring] = full
+            self.loop.add_reader(full, lambda: self._await_room(ring, ring.flush()))
 
     def _take_results(self) -> None:
         while (data := self._results.poll()) is not None:
@@ -104,12 +128,26 @@ class EngineCore(Actor):
             metrics.STEP_TOKENS.observe(self._cells, tokens)
             outputs = self._scheduler.complete(result)
             self._step_started = time.monotonic()
-            if self._plan_timer:
-                self._plan_timer.cancel()
-            self._plan()
-            for owner, batch in outputs.items():
-                if not self._mailbox.send(Outputs(batch), owner):
-                    self._disown(owner)
+            self._go_on(outputs)
+
+    def _take_answers(self) -> None:
+        for ring, answers in self._answers.items():
+            while (data := ring.poll()) is not None:
+                answers.append(msgspec.msgpack.decode(data, type=list[bytes]))
+        outputs: dict[str, list[Output]] = {}
+        while all(self._answers.values()):
+            oldest = [answers.popleft() for answers in self._answers.values()]
+            for owner, batch in self._scheduler.complete_transfer(oldest).items():
+                outputs.setdefault(owner, []).extend(batch)
+        self._go_on(outputs)
+
+    def _go_on(self, outputs: dict[str, list[Output]]) -> None:
+        if self._plan_timer:
+            self._plan_timer.cancel()
+        self._plan()
+        for owner, batch in outputs.items():
+            if not self._mailbox.send(Outputs(batch), owner):
+                self._disown(owner)
 
     def _disown(self, owner: str) -> None:
         self.receive(

@@ -18,6 +18,7 @@ from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import Message, ModelInfo, Notice, Placement, Plan, Roster, Seat, Wake
 from greenroom.models.team import Team
+from greenroom.runner.mover import Mover
 from greenroom.runner.passes import Load
 from greenroom.runner.pooler import Pooled
 from greenroom.runner.runner import Runner
@@ -25,6 +26,7 @@ from greenroom.runner.sampler import Sampled
 from greenroom.runner.start import start_runner
 from greenroom.shm.ring import Link, RingReader, RingWriter
 from greenroom.shm.segment import Descriptor
+from greenroom.stores.interface import StoreLinks
 
 
 class Worker(Actor):
@@ -42,6 +44,7 @@ class Worker(Actor):
         record: Descriptor,
         plans: Link,
         results: list[Link],
+        store: StoreLinks | None,
     ) -> None:
         """Workers that share a model find each other through the file `meeting`. Only one has `results`."""
         super().__init__(context)
@@ -49,7 +52,8 @@ class Worker(Actor):
         self._model, self._weights, self._placement = model, weights, placement
         self._plans, self._results = RingReader(plans), RingWriter(results) if results else None
         self._lockstep = Lockstep(self._plans, lambda wave: self.loop.call_soon_threadsafe(self._wake_others, wave))
-        self._record = StepRecord(record)
+        self._record, self._store = StepRecord(record), store
+        self._mover: Mover | None = None
         self._finished = self._finished_at_tick = 0
         self._start_seconds = self._step_seconds = self._started = 0.0
         self._warm = asyncio.Event()
@@ -58,6 +62,8 @@ class Worker(Actor):
     async def start(self) -> None:
         self.spawn(asyncio.to_thread(self._work))
         await self._warm.wait()
+        if self._mover:
+            self.spawn(asyncio.to_thread(self._mover.run))
 
     def receive(self, message: Message, sender: str) -> None:
         match message:
@@ -94,6 +100,8 @@ class Worker(Actor):
             team = Team(self.config, kernels, self._seat)
             team.connect(f"/proc/self/fd/{self._meeting.fileno()}")
             runner = start_runner(self.config, self._model, kernels, team, self._weights)
+            if self._store:
+                self._mover = Mover(self.config, self._model, kernels, self._seat, runner.caches, self._store)
             keep_freed_memory()  # only now, so that what loading took has gone back
             if self.config.profile_steps:
                 self._profile(runner, kernels)
@@ -130,6 +138,8 @@ class Worker(Actor):
         result.seconds, self._started = now - self._started, now
         self._record.finish()
         self._finished += 1
+        if self._mover and plan is not IDLE:
+            self._mover.plans_done += 1
         if self._results and plan is not IDLE:
             self._results.send(msgspec.msgpack.encode(result))
 

@@ -1,6 +1,7 @@
 """One cache group's KV blocks: who holds them, and what the free ones still contain."""
 
 from collections import OrderedDict
+from collections.abc import Container
 
 from greenroom.engine.hashing import landmark_at_or_before, landmark_key
 from greenroom.messages import CacheGroup
@@ -27,11 +28,11 @@ class BlockPool:
         """The index of the first block that the token at `position` attends to."""
         return max(0, position - self.window + 1) // self._block_size if self.window else 0
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, stored: Container[bytes] = ()) -> int:
         """The most blocks, up to `limit`, that can be skipped: all that the next token sees must be cached."""
         longest = run_start = 0
         for index in range(limit):
-            if hashes[index] in self.by_hash:
+            if hashes[index] in self.by_hash or hashes[index] in stored:
                 if run_start <= self.first_visible((index + 1) * self._block_size):
                     longest = index + 1
             elif self.window:

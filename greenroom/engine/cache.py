@@ -1,6 +1,7 @@
 """Sequences' block tables, across all cache groups, and the prefix cache that comes of sharing their blocks."""
 
 from array import array
+from collections.abc import Callable
 
 from greenroom.engine.blocks import NULL_BLOCK, BlockPool
 from greenroom.engine.hashing import extend_hashes
@@ -13,6 +14,7 @@ class KVCache:
         self.block_size, self._largest_step = block_size, largest_step
         self.pools = [BlockPool(group, block_size) for group in groups]
         self._changes = array("i")
+        self.on_full_blocks: Callable[[Sequence, int, int], None] | None = None  # told of each new span of a table
 
     @property
     def usage(self) -> float:
@@ -33,14 +35,18 @@ class KVCache:
             pool.landmark_changes = {}
         return changes[0] if changes else {}
 
-    def lookup(self, sequence: Sequence) -> int:
-        """Blocks that every group can skip. The last token is always computed, for its logits."""
+    def most_skipped(self, sequence: Sequence) -> int:
+        """In blocks. The last token is always computed, for its logits."""
+        return (len(sequence.tokens) - 1) // self.block_size if self.pools and sequence.may_skip else 0
+
+    def lookup(self, sequence: Sequence, stored: list[set[bytes]] | None = None) -> int:
+        """Blocks that every group can skip, or could if it also had those `stored`."""
         extend_hashes(sequence.hashes, sequence.request.salt, sequence.tokens, self.block_size)
-        hit, limit = -1, (len(sequence.tokens) - 1) // self.block_size if self.pools and sequence.may_skip else 0
+        hit, limit = -1, self.most_skipped(sequence)
         while hit != limit:  # a shorter hit in one group can move another group's window onto a gap
             hit = limit
-            for pool in self.pools:
-                limit = pool.longest_hit(sequence.hashes, limit)
+            for group, pool in enumerate(self.pools):
+                limit = pool.longest_hit(sequence.hashes, limit, stored[group] if stored else ())
         return hit
 
     def fits(self, sequence: Sequence, hit: int) -> bool:
@@ -61,6 +67,8 @@ class KVCache:
             pool.hold(table)
             for index in range(pool.first_visible(sequence.computed), hit):
                 self._changes.extend((group, sequence.slot, index, table[index]))
+        if hit and self.on_full_blocks:  # a store may have dropped a prefix that was in use only here
+            self.on_full_blocks(sequence, 0, hit)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Cover `length` positions in every group, or in none."""
@@ -83,6 +91,8 @@ class KVCache:
             for pool, table in zip(self.pools, sequence.tables, strict=True):
                 for index in range(sequence.published, end):
                     pool.publish(table[index], sequence.hashes[index], index + 1)
+            if self.on_full_blocks:
+                self.on_full_blocks(sequence, sequence.published, end)
             sequence.published = end
 
     def detach(self, sequence: Sequence) -> None:

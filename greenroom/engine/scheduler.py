@@ -15,7 +15,8 @@ from greenroom.engine.adapters import AdapterSlots
 from greenroom.engine.cache import KVCache
 from greenroom.engine.sequence import NO_SLOT, Sequence
 from greenroom.engine.speculation import Speculator
-from greenroom.messages import Admission, CacheGroup, FinishReason, Logprobs, Output, Plan, Result, Submit
+from greenroom.engine.transfers import Transfers
+from greenroom.messages import Admission, CacheGroup, Extra, FinishReason, Logprobs, Output, Plan, Result, Submit
 
 
 @dataclass(slots=True)
@@ -35,6 +36,7 @@ class Step:
 class Scheduler:
     def __init__(self, config: EngineConfig, groups: list[CacheGroup], speculator: Speculator | None = None) -> None:
         self.cache = KVCache(groups, config.block_size, config.max_num_batched_tokens)
+        self.transfers = Transfers(self.cache) if config.has_store else None
         self._speculator, self._adapters = speculator, AdapterSlots(config.adapter_slots)
         self.running: list[Sequence] = []  # sorted
         self.sequences: dict[int, Sequence] = {}
@@ -55,11 +57,16 @@ class Scheduler:
             self.abort(attempt.id)
             sequence = Sequence(owner, request, attempt, request.priority if self._by_priority else 0, attempt.alone)
             self.sequences[attempt.id] = sequence
+            if self.transfers and self.waiting <= len(self._free_slots):  # ask now, and not a step from now
+                sequence.unpack()
+                if self.transfers.find(sequence, self.cache.lookup(sequence)):
+                    continue
             heapq.heappush(self._waiting, sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self.sequences.get(sequence_id):
             self._end(sequence)
+            self._time_transfers()
 
     def plan(self, budget: int, now: float) -> Plan | None:
         """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
@@ -72,7 +79,9 @@ class Scheduler:
             while waiting and waiting[0].ended:
                 heapq.heappop(waiting)
             if admitting and waiting and (index == len(running) or waiting[0] < running[index]):
-                admitting = self._admit(step, index, now)
+                first = waiting[0]
+                if (admitting := self._admit(step, index, now)) and first.slot == NO_SLOT:
+                    continue
             if index == len(running):
                 break
             sequence = running[index]
@@ -80,9 +89,11 @@ class Scheduler:
                 break
             index += 1
         blocks = self.cache.take_changes()
+        if step.entries:
+            self.in_flight.append(step)
+        self._time_transfers()
         if not step.entries:
             return None
-        self.in_flight.append(step)
         return Plan(
             step.admissions, blocks, *(array("i", own).tobytes() for own in (step.entries, step.computed, step.told))
         )
@@ -92,6 +103,7 @@ class Scheduler:
         outputs: dict[str, list[Output]] = {}
         step, speculator = self.in_flight.popleft(), self._speculator
         yielding = step.yielding
+        self._time_transfers(done=1)
         if speculator and result.seconds:
             speculator.observe(len(yielding), step.drafted, step.tokens, result.seconds)
         for row, ((sequence, promised), tokens) in enumerate(zip(yielding, result.tokens, strict=True)):
@@ -103,7 +115,20 @@ class Scheduler:
                 output = self._confirm(sequence, tokens, result.logprobs.get(row))
                 output.extra = result.extras.get(row)
                 outputs.setdefault(sequence.owner, []).append(output)
+        self._time_transfers()
         return outputs
+
+    def complete_transfer(self, answers: list[list[bytes]]) -> dict[str, list[Output]]:
+        """Take in the workers' answers to the oldest transfer, and return what is new for each owner."""
+        assert self.transfers
+        fetched, handed_over = self.transfers.complete(answers)
+        for sequence in fetched:
+            heapq.heappush(self._waiting, sequence)
+        return {one.owner: [_output(one, [], None, None, Extra(handed_over=True))] for one in handed_over}
+
+    def _time_transfers(self, done: int = 0) -> None:
+        if self.transfers:
+            self.transfers.follow_plans(len(self.in_flight), done)
 
     def _allot_drafts(self, spare: int, seats: int) -> Counter[Sequence] | None:
         """None if it is better to wait for the step in flight, and then draft from its tokens."""
@@ -119,8 +144,10 @@ class Scheduler:
         return None if blind and drafts else drafts
 
     def _admit(self, step: Step, index: int, now: float) -> bool:
-        """Move the first waiting sequence to `running[index]`, if it can start in this step."""
-        sequence = self._waiting[0]
+        """Move the first waiting sequence to `running[index]`, if it can start in this step, or to a transfer."""
+        sequence, transfers = self._waiting[0], self.transfers
+        if transfers and transfers.fetching >= max(1, len(self._free_slots)):  # the slots are spoken for
+            return False
         if sequence.promised or step.spare < 1:  # a preempted one waits to hear of its last tokens
             return False
         if not (self._has_slots_for(sequence) or self._may_preempt(sequence, index)):
@@ -128,19 +155,25 @@ class Scheduler:
         if not sequence.tokens:
             sequence.unpack()
         hit = self.cache.lookup(sequence)
+        if transfers and transfers.find(sequence, hit):
+            heapq.heappop(self._waiting)
+            return True
         unknown = len(sequence.tokens) - hit * self.cache.block_size
         if not self._divisible and unknown > step.spare:  # it may go over the budget alone, but not over the limit
             if step.admissions or unknown + len(self.running) > self._max_tokens:
                 return False
             step.spare = unknown
         while not (self._has_slots_for(sequence) and self.cache.fits(sequence, hit)):
-            if not self._may_preempt(sequence, index):
+            if not self._may_preempt(sequence, index) or (transfers and transfers.will_free_blocks):
                 return False
             self._preempt_last(step)
+        if transfers and transfers.load(sequence, hit):
+            heapq.heappop(self._waiting)
+            return True
         self.running.insert(index, heapq.heappop(self._waiting))
         step.spare -= 1
         step.seats += 1
-        sequence.slot = self._free_slots.pop()
+        sequence.slot, sequence.stored = self._free_slots.pop(), None
         self.cache.attach(sequence, hit)
         if not sequence.admitted:
             sequence.admitted, sequence.cached_tokens = now, min(sequence.computed, sequence.prompt_length)
@@ -167,6 +200,8 @@ class Scheduler:
         ahead = self._draft(step, sequence) if step.drafts else 0
         end = sequence.computed + count + ahead
         while end > sequence.room and not self.cache.grow(sequence, end):
+            if self.transfers and self.transfers.will_free_blocks:
+                return True
             if self._preempt_last(step) is sequence:
                 return False
         sequence.computed = end
@@ -201,23 +236,16 @@ class Scheduler:
             tokens, logprobs = tokens[:kept], logprobs and logprobs[:kept]
         sequence.tokens.extend(tokens)
         if finish or len(sequence.tokens) >= sequence.max_length:
-            finish = finish or "length"
             self._end(sequence)
+            if self.transfers and not finish and offset + len(tokens) < sequence.request.max_tokens:
+                self.transfers.hand_over(sequence)
+            else:
+                finish = finish or "length"
         elif sequence.alone and offset > len(sequence.attempt.output):  # it has got through a prefill and a decode
             sequence.alone = False
             self.running.sort()
             heapq.heapify(self._waiting)
-        attempt = sequence.attempt
-        return Output(
-            attempt.id,
-            attempt.number,
-            offset,
-            tokens,
-            logprobs,
-            finish,
-            sequence.cached_tokens,
-            sequence.admitted - sequence.request.arrival,
-        )
+        return _output(sequence, tokens, logprobs, finish, None)
 
     def _may_preempt(self, sequence: Sequence, index: int) -> bool:
         return index < len(self.running) and sequence.urgency < self.running[-1].urgency
@@ -227,6 +255,7 @@ class Scheduler:
         self._vacate(sequence)
         heapq.heappush(self._waiting, sequence)
         step.spare += 1
+        step.drafts.pop(sequence, None)  # it may be admitted again in this step, with more than one token to compute
         self.preemptions += 1
         return sequence
 
@@ -244,6 +273,19 @@ class Scheduler:
         self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot = NO_SLOT
+
+
+def _output(
+    sequence: Sequence,
+    tokens: list[int],
+    logprobs: list[Logprobs] | None,
+    finish: FinishReason | None,
+    extra: Extra | None,
+) -> Output:
+    """`tokens` are its latest."""
+    attempt, offset = sequence.attempt, len(sequence.tokens) - len(tokens) - sequence.prompt_length
+    queued = sequence.admitted - sequence.request.arrival
+    return Output(attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, queued, extra)
 
 
 def _admission(sequence: Sequence, adapter_slot: int) -> Admission:

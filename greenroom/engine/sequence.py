@@ -29,6 +29,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)  # one per cache group
     room: int = 0  # positions that the tables cover
     published: int = 0  # blocks
+    stored: list[set[bytes]] | None = None  # by group, what it could load; None until the stores have been asked
     cached_tokens: int = 0
     admitted: float = 0.0
     ended: bool = False
@@ -41,6 +42,8 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + request.max_tokens
         self.tokens.extend(self.attempt.output)
+        if request.hand_over:
+            self.max_length = len(self.tokens) + 1
         self.hashes = list(request.hashes)
         self.end_ids = frozenset(request.params.stop_token_ids or () if request.params.ignore_eos else request.end_ids)
 

@@ -17,6 +17,8 @@ from greenroom.models.builder import Builder
 from greenroom.models.loading import declare_share
 from greenroom.models.team import Team
 from greenroom.runner.start import start_runner
+from greenroom.stores.host import slots_in
+from greenroom.stores.mooncake import read_settings
 
 GIB = 1 << 30
 WORKER_BYTES, OTHER_BYTES = GIB // 4, GIB // 4  # what a worker and its core, and all the others, take as they run
@@ -33,10 +35,13 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
     info.cache_groups = [CacheGroup(window, 1) for window in windows]
     shares = {seat: _shares(config, info, builds, seat) for seat in seats_of(config)}
     weight_bytes = {seat: sum(share.weight_bytes for share in own) for seat, own in shares.items()}
-    room = 0 if info.gpus else _host_room(config, weight_bytes)
+    store_bytes = _store_bytes(config)
+    room = 0 if info.gpus else _host_room(config, weight_bytes) - store_bytes
     memory = _gpu_cache_memory(config, info, weight_bytes) if info.gpus else _host_cache_memory(config, room)
     most_tokens = 1 << 26 if config.kv_cache_memory_bytes else max(128, config.max_num_seqs) * info.max_len
     block_bytes = [max(sum(_block_bytes(one, window) for one in own) for own in shares.values()) for window in windows]
+    if (size := config.kv_offloading_size) and not slots_in(int(size * GIB), config.workers_per_rank, block_bytes):
+        raise ConfigError(f"--kv-offloading-size {size:g} is in GiB, and too small for one block")
     info.cache_groups, tokens = size_groups(config, windows, block_bytes, memory, most_tokens)
     if tokens < info.max_len:
         if tokens == 0 or (config.max_model_len or 0) > 0:
@@ -71,6 +76,18 @@ def _block_bytes(build: Builder, window: int) -> int:
     return dict(zip(build.windows, build.block_bytes(), strict=True)).get(window, 0)
 
 
+def _store_bytes(config: EngineConfig) -> int:
+    """The host memory that KV stores take, as they fill."""
+    lent = read_settings(config.kv_transfer_config).lent_bytes if config.kv_transfer_config else 0
+    size = int((config.kv_offloading_size or 0) * GIB) + lent * len(config.local_ranks) * config.workers_per_rank
+    if size > (available := available_memory()):
+        raise ConfigError(
+            f"--kv-offloading-size and each worker's global_segment_size come to {size / GIB:.2f} GiB, and "
+            f"{available / GIB:.2f} GiB is available"
+        )
+    return size
+
+
 def _host_room(config: EngineConfig, weight_bytes: dict[Seat, int]) -> int:
     """The memory that is left beside the weights, which have one copy on each NUMA node in use."""
     topology = read_topology()
@@ -89,7 +106,7 @@ def _host_cache_memory(config: EngineConfig, room: int) -> int:
     if not most or (config.kv_cache_memory_bytes or 0) > most:
         raise ConfigError(
             f"The memory leaves each of {workers} workers {most / GIB:.2f} GiB for its KV cache. "
-            "Lower --kv-cache-memory-bytes or --data-parallel-size"
+            "Lower --kv-cache-memory-bytes or --data-parallel-size" + ", or the KV store's size" * config.has_store
         )
     return config.kv_cache_memory_bytes or int(most * CACHE_SHARE)
 

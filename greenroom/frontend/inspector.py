@@ -81,7 +81,9 @@ def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
             info.draft, draft_build = _describe_draft(config, info)
             builds.append(draft_build)
             if config.kv_transfer_config:  # its layers are in the same blocks
-                info.draft.identity = identify(config.of_draft, info.draft)
+                info.draft.identity = identify(
+                    config.of_draft, msgspec.structs.replace(info.draft, adapter_folder=info.adapter_folder)
+                )
     if not config.local_ranks:  # a head's front ends need to know only that there is a cache
         info.cache_groups = [CacheGroup(window, 1) for window in build.windows]
         return info

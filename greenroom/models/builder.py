@@ -105,7 +105,8 @@ class Builder:
         for key, weight in enumerate(self._weights):
             weight.assign(packed[str(key)])
 
-    def allocate_caches(self, blocks: list[int]) -> None:
+    def allocate_caches(self, blocks: list[int]) -> list[list[Tensor]]:
+        """Returns each group's layers."""
         for change in self.adapters.changes:
             change.allocate()
         for heads in self._caches:
@@ -115,6 +116,7 @@ class Builder:
             shared = self._new_cache(most, self._passing[0])
             for heads in self._passing:
                 heads.cache = shared
+        return [[heads.cache for heads in self._caches if heads.window == window] for window in self.windows]
 
     def _matrix(
         self,

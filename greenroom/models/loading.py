@@ -87,5 +87,5 @@ def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Te
 
     build, model = declare_share(config, info, kernels, team)
     build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
-    build.allocate_caches([group.blocks for group in info.cache_groups])
+    model.caches = build.allocate_caches([group.blocks for group in info.cache_groups])
     return model

@@ -16,6 +16,7 @@ class Model(ABC):
     divisible: ClassVar[bool] = False  # among workers
     replayable: ClassVar[bool] = True  # as a graph
     adapters: Adapters | None = None
+    caches: list[list[Tensor]]  # each cache group's layers, once it is loaded
     width: int  # of the residual stream, if it is divisible
 
     @abstractmethod

@@ -40,6 +40,11 @@ class Runner:
         self._drafter = draft and Drafter(kernels, slots, draft, Passes(config, kernels, team, slots, draft, True))
         self._scorer = PromptScorer(kernels, model, slots.sequences.tokens, config.max_num_seqs)
         self._sampler = Sampler(kernels, info, slots, self._scorer.open)
+        # Each cache group's layers.
+        self.caches = [
+            [layer for one in (model, draft) if one for layer in one.caches[group]]
+            for group in range(len(info.cache_groups))
+        ]
         self._adapted = np.zeros(config.max_num_seqs, bool)
 
     def forward(self, plan: Plan, loads: list[Load] | None = None) -> Forwarded:

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from greenroom.config import EngineConfig, Speculation
 from greenroom.engine.hashing import extend_hashes
@@ -18,6 +19,7 @@ from greenroom.sampling import SamplingParams
 
 BLOCK = 16
 END = 0
+STORE = {"kv_offloading_size": 1}
 
 
 def next_token(tokens, seed):
@@ -41,6 +43,27 @@ class Worker:
     def __init__(self, groups, salts, rng):
         self.groups, self.salts, self.rng = groups, salts, rng
         self.slots, self.cells, self.steps, self.computed = {}, {}, [], 0
+        self.store = {}
+
+    def move(self, transfer, failure):
+        """The answers of two workers, of which either may fail on any block."""
+        assert transfer.after <= len(self.steps)
+        answers = [[], []]
+        for group, (hashes, blocks) in enumerate(zip(transfer.hashes, transfer.blocks, strict=True)):
+            done = [[self.rng.random() >= failure for _ in hashes] for _ in answers]
+            for index, block_hash in enumerate(hashes):
+                key, works = (group, block_hash), all(own[index] for own in done)
+                cells = [(group, blocks[index], position) for position in range(BLOCK)] if blocks else []
+                if transfer.kind == "save" and works:
+                    content = [self.cells[cell] for cell in cells]
+                    assert self.store.setdefault(key, content) == content
+                elif transfer.kind == "load":
+                    content = self.store[key] if works and key in self.store else ["a failed load"] * BLOCK
+                    self.cells.update(zip(cells, content, strict=True))
+                done[0][index] &= key in self.store
+            for answer, own in zip(answers, done, strict=True):
+                answer.append(bytes(own))
+        return answers
 
     def run(self, plan):
         for new in plan.admissions:
@@ -101,8 +124,9 @@ class Rank:
         self.worker = Worker(groups, self.salts, rng)
         self.depth, self.plans, self.clock = depth, deque(), itertools.count(1)
         self.expected, self.outputs, self.cached, self.finished = {}, {}, {}, []
+        self.transfers, self.answers, self.requests, self.handed_over = deque(), deque(), {}, []
 
-    def add(self, prompt, max_tokens, n=1, priority=0, salt=b"", end_ids=(), alone=False, resume=0):
+    def add(self, prompt, max_tokens, n=1, priority=0, salt=b"", end_ids=(), alone=False, resume=0, hand_over=False):
         hashes, attempts = [], []
         extend_hashes(hashes, salt, array("i", prompt), BLOCK)
         for _ in range(n):
@@ -112,6 +136,8 @@ class Rank:
             attempts.append(Attempt(key, 1, key, list(self.outputs[key]), alone))
         packed = array("i", prompt).tobytes()
         request = Submit(packed, salt, hashes, SamplingParams(), max_tokens, list(end_ids), priority, key, attempts)
+        request.hand_over = hand_over and not resume
+        self.requests.update((attempt.id, request) for attempt in attempts)
         self.scheduler.add("owner", request)
         return [attempt.id for attempt in attempts]
 
@@ -125,23 +151,52 @@ class Rank:
 
     def complete(self):
         if self.plans:
-            for output in self.scheduler.complete(self.worker.run(self.plans.popleft())).get("owner", []):
-                assert output.offset == len(self.outputs[output.id])
-                self.outputs[output.id] += output.tokens
-                self.cached[output.id] = output.cached_tokens
-                if output.finish:
-                    assert self.outputs[output.id] == self.expected[output.id]
-                    self.finished.append(output.id)
+            self.take(self.scheduler.complete(self.worker.run(self.plans.popleft())))
         self.audit()
+
+    def move(self, failure=0.0):
+        self.transfers += self.scheduler.transfers.take()
+        if self.transfers:
+            self.answers.append(self.worker.move(self.transfers.popleft(), failure))
+
+    def answer(self):
+        if self.answers:
+            self.take(self.scheduler.complete_transfer(self.answers.popleft()))
+        self.audit()
+
+    def take(self, outputs):
+        for output in outputs.get("owner", []):
+            key = output.id
+            assert output.offset == len(self.outputs[key])
+            self.outputs[key] += output.tokens
+            self.cached[key] = output.cached_tokens
+            if output.finish:
+                assert self.outputs[key] == self.expected[key]
+                self.finished.append(key)
+            elif output.extra and output.extra.handed_over:  # this rank stands in for the one that decodes
+                assert len(self.outputs[key]) == 1 and key not in self.scheduler.sequences
+                self.handed_over.append(key)
+                attempts = [Attempt(key, 2, key, list(self.outputs[key]), False)]
+                self.scheduler.add("owner", replace(self.requests[key], attempts=attempts, hand_over=False))
+
+    def settle_transfers(self):
+        """Whether there were any."""
+        if self.scheduler.transfers:
+            self.move()
+        if not self.answers:
+            return False
+        self.answer()
+        self.settle_transfers()
+        return True
 
     def finish(self):
         for _ in range(20_000):
             for _ in range(self.depth):
                 self.plan()
-            if not self.plans:
+            if not self.settle_transfers() and not self.plans:
                 break
             self.complete()
-        assert not self.scheduler.sequences
+        assert not self.scheduler.sequences and not (self.scheduler.transfers and self.scheduler.transfers.fetching)
         assert all(pool.free == pool.capacity for pool in self.scheduler.cache.pools)
 
     def audit(self):
@@ -149,6 +204,7 @@ class Rank:
         assert len({sequence.slot for sequence in running}) == len(running) <= self.config.max_num_seqs
         for group, pool in enumerate(self.scheduler.cache.pools):
             held = Counter(block for sequence in running for block in sequence.tables[group] if block)
+            held += self.scheduler.transfers.held[group] if self.scheduler.transfers else Counter()
             assert held == {block: count for block, count in enumerate(pool.holders) if count}
             assert pool.free == pool.capacity - len(held)
 
@@ -157,8 +213,9 @@ def full(blocks):
     return [CacheGroup(0, blocks + 1)]
 
 
+@pytest.mark.parametrize("stored", [False, True], ids=["plain", "with a store"])
 @pytest.mark.parametrize("seed", range(150))
-def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed):
+def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed, stored):
     rng, max_len = random.Random(seed), 128
     windows, chunked = rng.choice([[0], [0], [0, 24], [20], [5, 0, 40]]), rng.random() < 0.8
     settings = {
@@ -166,7 +223,7 @@ def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed):
         "max_num_batched_tokens": rng.choice([1, 7, 40, 200]) if chunked else max_len,
         "enable_chunked_prefill": chunked,
         "scheduling_policy": rng.choice(["fcfs", "priority"]),
-    }
+    } | (STORE if stored else {})
     tokens = rng.choice([max_len, max_len + 50, 4 * max_len])
     groups, _ = size_groups(EngineConfig(model="", **settings), windows, [1] * len(windows), 10**6, tokens)
     speculator = rng.choice([None, None, Spendthrift(Speculation(model="draft"), 8), Spendthrift(Speculation(), 8)])
@@ -174,24 +231,92 @@ def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed):
         settings["pipeline_parallel_size"] = rng.choice([1, 1, 2, 3])
     rank = Rank(groups, speculator, depth=rng.choice([1, 2, 3]), rng=rng, **settings)
     stems, aborted = [[rng.randrange(23) for _ in range(100)] for _ in range(2)], set()
-    for _ in range(150):
-        event = rng.choices(["add", "abort", "plan", "complete"], [1, 0.3, 6, 5])[0]
+    speed, failure = (rng.choice([0.5, 4, 10]), rng.choice([0, 0.02, 0.3])) if stored else (0, 0)
+    odds = {"add": 1, "abort": 0.3, "plan": 6, "complete": 5, "move": speed, "answer": speed, "evict": speed / 20}
+    for _ in range(400 if stored else 150):
+        event = rng.choices(list(odds), odds.values())[0]
         if event == "add":
             earlier = list(rank.outputs.values()) or [[]]
             prompt = (rng.choice(stems)[: rng.choice([1, 16, 33, 64, 90])] + rng.choice(earlier))[:110]
             rank.add(
                 prompt, rng.randint(1, max_len - len(prompt)), rng.choice([1, 1, 3]), rng.randrange(3),
                 rng.choice([b"", b"", b"salt"]), rng.choice([(), (END,)]), rng.random() < 0.1, rng.choice([0, 0, 20]),
+                stored and rng.random() < 0.2,
             )  # fmt: skip
         elif event == "abort" and rank.scheduler.sequences:
             aborted.add(key := rng.choice(list(rank.scheduler.sequences)))
             rank.scheduler.abort(key)
         elif event == "plan":
             rank.plan(rng.randint(1, settings["max_num_batched_tokens"]))
+        elif event == "move":
+            rank.move(failure)
+        elif event == "answer":
+            rank.answer()
+        elif event == "evict" and rank.worker.store:
+            del rank.worker.store[rng.choice(list(rank.worker.store))]
         else:
             rank.complete()
     rank.finish()
     assert sorted(rank.finished) == sorted(rank.expected.keys() - aborted)
+
+
+@pytest.mark.parametrize("groups", [full(5), [CacheGroup(0, 6), CacheGroup(20, 6)]], ids=["full", "window"])
+def test_every_order_of_preempt_abort_finish_save_done_and_load_failed(groups):
+    """Of two sequences, one has saves pending and its last token in flight, and the other has a load pending."""
+    earlier = Rank(groups, rng=random.Random(0), **STORE)
+    earlier.add([2] * 33, 1)
+    earlier.finish()
+    for order in itertools.permutations(["preempt", "abort", "finish", "save done", "load failed", "plan"]):
+        rank = Rank(groups, rng=random.Random(0), max_num_seqs=2, scheduling_policy="priority", **STORE)
+        rank.worker.store = dict(earlier.worker.store)
+        (saver,), (loader,) = rank.add([1] * 17, 2), rank.add([2] * 33, 3)
+        rank.settle_transfers()
+        rank.plan()
+        rank.plan()
+        rank.complete()
+        victim = saver if order.index("abort") % 2 else loader
+        for event in order:
+            if event == "preempt":
+                rank.add([3] * 15, 20, n=2, priority=-1)
+                rank.plan()
+            elif event == "abort":
+                rank.scheduler.abort(victim)
+            elif event in ("finish", "plan"):
+                rank.complete() if event == "finish" else rank.plan()
+            else:
+                rank.move(failure=event == "load failed")
+                rank.answer()
+        rank.finish()
+        assert set(rank.finished) >= rank.expected.keys() - {victim}
+
+
+@pytest.mark.parametrize("windows", [[0], [0, 24], [24]])
+def test_another_rank_loads_prompt_and_output_once_for_all_choices(windows):
+    groups, prompt = [CacheGroup(window, 100) for window in windows], list(range(70))
+    first, second = (Rank(groups, rng=random.Random(0), **STORE) for _ in range(2))
+    second.worker.store = first.worker.store
+    (key,) = first.add(prompt, 50)
+    first.finish()
+    keys = second.add(prompt + first.outputs[key] + [1] * 40, 1, n=3)
+    second.finish()
+    assert second.cached[keys[0]] == second.scheduler.transfers.counts["hits"] == 112
+    assert second.worker.computed == 48 + 2 * BLOCK
+
+
+def test_a_prefill_rank_yields_one_token_and_hands_over_once_it_has_saved():
+    rank = Rank(full(100), rng=random.Random(0), **STORE)
+    (key,), (short,) = rank.add([1] * 40, 9, hand_over=True), rank.add([2] * 40, 1, hand_over=True)
+    rank.settle_transfers()
+    for _ in range(3):
+        rank.plan()
+        rank.complete()
+    assert len(rank.outputs[key]) == len(rank.worker.steps) == 1 and rank.finished == [short]
+    while not rank.handed_over:
+        rank.move()
+        rank.answer()
+    assert len(rank.worker.store) == 4
+    rank.finish()
+    assert rank.handed_over == [key]
 
 
 def test_a_full_cache_preempts_the_latest_and_all_still_finish():

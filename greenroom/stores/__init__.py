@@ -1,0 +1,1 @@
+"""Places for KV blocks outside a worker."""
