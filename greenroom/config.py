@@ -157,7 +157,8 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
         "mp"
     )
     data_parallel_size_local: Annotated[
-        Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None, about("Ranks on this node; unset, all", "-dpl")
+        Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None,
+        about("Ranks on this node; unset, all. With Ray, Ray decides", "-dpl"),
     ] = None
     data_parallel_start_rank: Annotated[
         Annotated[int, Meta(ge=0)] | None, about("This node's first rank; the node with rank 0 is the head", "-dpr")
@@ -367,7 +368,7 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     @property
     def serves_own_ranks(self) -> bool:
         """As opposed to all the nodes'."""
-        return self.data_parallel_hybrid_lb or self._external or not self.is_head
+        return self.data_parallel_hybrid_lb or self._external or self.data_parallel_start_rank is not None
 
     @property
     def tls(self) -> dict[str, Any]:

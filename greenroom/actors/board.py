@@ -101,6 +101,10 @@ class Board:
     def cells(self, row: int, rank: int) -> "memoryview[float]":
         return self.metrics[row, rank].data
 
+    def has_work(self, ranks: range) -> bool:
+        """By this node's front ends, or by the cores, which may serve another's."""
+        return bool(self.in_flight[:, ranks].any() or self.metrics[-1, ranks][:, [RUNNING.cell, WAITING.cell]].any())
+
     def forget_front_end(self, row: int) -> None:
         self.admitted[row] = self.in_flight[row] = 0
 

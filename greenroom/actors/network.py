@@ -31,7 +31,10 @@ class Network(NamedTuple):
         """Raises `OSError` while the head's name does not resolve, or there is no route to it."""
         family, kind, _, _, address = socket.getaddrinfo(head, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(address)  # which sends nothing, and picks the interface
+            try:
+                probe.bind((address[0], 0))
+            except OSError:
+                probe.connect(address)  # which sends nothing, and picks the interface
             host = probe.getsockname()[0]
         key = z85.encode(hashlib.scrypt(secret.encode(), salt=b"greenroom nodes", n=1 << 14, r=8, p=1, dklen=32))
         return cls(host, zmq.curve_public(key), key)

@@ -1,7 +1,9 @@
 """A supervisor's dealings with the other nodes. Each keeps its own ranks alive; the head only lists them all."""
 
 import asyncio
+import ipaddress
 import itertools
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +12,7 @@ import numpy as np
 import zmq
 from msgspec.structs import replace
 
+from greenroom.actors.base import TICK_SECONDS
 from greenroom.actors.board import Board
 from greenroom.actors.mailbox import Mailbox
 from greenroom.actors.network import Link, Network, tcp_address
@@ -72,13 +75,15 @@ class Head(Nodes):
         super().__init__(owner, config, model, board, network)
         self._nodes: dict[str, Node] = {}
         self._lost: list[ActorStatus] = []
-        self._rivals: dict[str, int] = {}  # reports from each node that claims ranks which are taken
+        self._rivals: dict[str, float] = {}  # since when each node has claimed ranks that are taken
         self._replies: dict[str, asyncio.Future[str | None]] = {}
         self._mailbox = Mailbox(self._receive)
         try:
             log.info("Nodes join at %s", network.listen(self._mailbox, config.data_parallel_rpc_port))
         except zmq.ZMQError as error:
             raise ConfigError(f"Cannot listen on --data-parallel-rpc-port: {error}") from None
+        if ipaddress.ip_address(network.host).is_loopback:
+            log.warning("Only this machine can reach that; give its IP address as --data-parallel-address")
 
     def actors(self) -> list[ActorStatus]:
         return [*(actor for node in self._nodes.values() for actor in node.report.actors), *self._lost]
@@ -151,8 +156,8 @@ class Head(Nodes):
         if report.max_len < self.model.max_len:
             problems.append(f"it takes {report.max_len} tokens, and the head {self.model.max_len}; set --max-model-len")
         if not problems and (clash := set(report.ranks).intersection(itertools.chain(*taken))):
-            self._rivals[report.node] = self._rivals.get(report.node, 0) + 1
-            if self._rivals[report.node] < 3 * SILENT_TICKS:  # it may be the successor of one that has just died
+            waited = time.monotonic() - self._rivals.setdefault(report.node, time.monotonic())
+            if waited < 3 * SILENT_TICKS * TICK_SECONDS:  # it may be the successor of one that has just died
                 return False
             problems.append(f"another node has rank {min(clash)}")
         self._rivals.pop(report.node, None)

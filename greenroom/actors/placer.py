@@ -76,6 +76,13 @@ class Placer(Actor):
             "num_gpus": on_gpus * config.workers_per_rank,
             "scheduling_strategy": "SPREAD",
         }
+        if os.path.isdir(config.model):  # a task has another working directory
+            settings["model"] = os.path.abspath(config.model)
+        log.info(
+            "Asking Ray for %d ranks, each with %s; `ray status` shows any that wait",
+            config.data_parallel_size,
+            options,
+        )
         # With unlimited retries, Ray itself runs the task elsewhere when its node is lost.
         return ray.remote(run_node).options(max_retries=-1, **options), msgspec.to_builtins(settings)
 
@@ -84,7 +91,10 @@ class Placer(Actor):
         policy, title = RestartPolicy(self.config.max_restarts), f"rank {settings['data_parallel_start_rank']}"
         while True:
             started = self.loop.time()
-            reason, kind = await task.remote(settings)
+            try:
+                reason, kind = await task.remote(settings)
+            except Exception as error:  # as from a node without Greenroom, which must not end the other ranks
+                reason, kind = str(error).strip().splitlines()[-1], "crash"
             if kind == "config" and self.roster.phase == "starting":
                 raise ConfigError(f"{title}: {reason}")
             if (delay := policy.delay_after(self.loop.time() - started, True, frozenset())) is None:

@@ -227,11 +227,7 @@ class Supervisor:
         if rank.state == "ready":
             rank.drain()
             deadline = time.monotonic() + RANK_DRAIN_SECONDS
-            while (
-                rank.state == "draining"
-                and self._board.in_flight[:, rank.indices].any()
-                and time.monotonic() < deadline
-            ):
+            while rank.state == "draining" and self._board.has_work(rank.indices) and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
 
     def _place_ranks(self, count: int) -> None:

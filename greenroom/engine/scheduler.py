@@ -217,8 +217,12 @@ class Scheduler:
     def _draft(self, step: Step, sequence: Sequence) -> int:
         """Add the sequence's draft to the step, if that preempts nothing. Returns its length."""
         count, first = min(step.drafts[sequence], step.spare), sequence.computed + 1
-        if count < 1 or (first + count > sequence.room and not self.cache.grow(sequence, first + count)):
+        if count < 1:
             return 0
+        if first + count > sequence.room:
+            crowded = any(pool.free <= len(self.running) for pool in self.cache.pools)  # each may need a block
+            if crowded or not self.cache.grow(sequence, first + count):
+                return 0
         assert self._speculator
         for position, token in enumerate(self._speculator.draft(sequence, count), first):
             step.told += (sequence.slot, position, token)

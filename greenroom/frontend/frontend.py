@@ -31,6 +31,7 @@ from greenroom.messages import (
     Blame,
     Message,
     ModelInfo,
+    Notice,
     Output,
     Outputs,
     Reports,
@@ -40,6 +41,7 @@ from greenroom.messages import (
 )
 
 KEEP_ALIVE_SECONDS = 2.0
+UNREACHABLE_TICKS = 10
 LEAST_PATIENCE = 120
 VERDICT_SECONDS = 1.5  # after a link breaks, for word of a death and of the requests to blame for it
 # A kill from outside during a sequence's step is one strike: that is its doing only if the machine ran out of memory.
@@ -55,6 +57,7 @@ class Engine:
     cells: "memoryview[float]"
     choices: dict[int, Choice] = field(default_factory=dict)
     broken: bool = False
+    unlinked_ticks: int = 0
 
 
 class Frontend(Actor):
@@ -107,8 +110,9 @@ class Frontend(Actor):
         if self.roster.phase in ("draining", "stopping"):
             raise UnavailableError(self.roster.stop_reason)
 
-    def own_engines(self) -> list[ActorStatus]:
-        return [one for one in self.living("engine").values() if not self.own_ranks or one.rank in self.own_ranks]
+    def own_engines(self) -> list[Engine]:
+        linked = (engine for engine in self._engines.values() if engine.mailbox.linked)
+        return [engine for engine in linked if not self.own_ranks or engine.rank in self.own_ranks]
 
     def fail(self, generation: Generation, error: Exception, reason: str = "error") -> None:
         if generation.unfinished and not generation.error:
@@ -169,6 +173,13 @@ class Frontend(Actor):
                 generation.wake(now)
         for adapter in {generation.request.options.adapter for generation in self.generations} - {""}:
             self.adapters.keep(adapter)
+        for engine in self._engines.values():
+            engine.unlinked_ticks += not engine.mailbox.linked
+            if engine.unlinked_ticks == UNREACHABLE_TICKS and not engine.mailbox.linked:
+                address = self._statuses[engine.rank].address
+                self.supervisor.send(
+                    Notice(f"Rank {engine.rank} cannot be reached at {address}; is a firewall between?")
+                )
 
     def _take(self, engine: Engine, output: Output, now: float) -> None:
         choice = engine.choices.get(output.id)

@@ -1,5 +1,6 @@
 """GET /metrics: the board, summed over all API servers, in Prometheus's format."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -59,5 +60,6 @@ def _is_counted(actor: ActorStatus) -> bool:
 
 
 async def metrics(http: Request) -> Response:
-    text = prometheus_client.generate_latest(BoardCollector(http.app.state.server))
+    # With many ranks this takes long enough to hold up streams.
+    text = await asyncio.to_thread(prometheus_client.generate_latest, BoardCollector(http.app.state.server))
     return Response(text, media_type="text/plain; version=0.0.4")

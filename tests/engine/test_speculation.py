@@ -12,7 +12,7 @@ from greenroom.engine.speculation import Speculator
 from greenroom.errors import ConfigError
 from greenroom.messages import CacheGroup, Result
 from greenroom.sampling import SamplingParams
-from tests.engine.test_scheduler import records
+from tests.engine.test_scheduler import Rank, Spendthrift, full, records
 from tools.in_process import request_of
 
 DEVICES = {
@@ -91,3 +91,13 @@ def test_drafts_never_cost_much(kind, clients, device):
 def test_a_wish_that_is_not_implemented_is_refused(wish, message):
     with pytest.raises(ConfigError, match=message):
         EngineConfig.of({"model": "m", "speculative_config": wish})
+
+
+def test_a_sequence_that_is_preempted_and_readmitted_in_one_plan_loses_its_draft():
+    for seed in range(60):
+        rng = random.Random(seed)
+        rank = Rank(full(rng.randint(7, 12)), Spendthrift(Speculation(), 64), depth=1, rng=rng)
+        stem = [rng.randrange(23) for _ in range(40)]
+        keys = [rank.add([*stem[: rng.choice([5, 16, 32])], seed + key], 60)[0] for key in range(4)]
+        rank.finish()
+        assert sorted(rank.finished) == keys

@@ -42,7 +42,7 @@ class Format(msgspec.Struct):
 class Fp8(Format):
     names = "fp8", "fbgemm_fp8"
     weight_block_size: tuple[Size, Size] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
 
     def layouts(self) -> Iterator[Layout]:
