@@ -124,7 +124,7 @@ class Scheduler:
         fetched, handed_over = self.transfers.complete(answers)
         for sequence in fetched:
             heapq.heappush(self._waiting, sequence)
-        return {one.owner: [_output(one, [], None, None, Extra(handed_over=True))] for one in handed_over}
+        return {one.owner: [_handed_over(one)] for one in handed_over}
 
     def _time_transfers(self, done: int = 0) -> None:
         if self.transfers:
@@ -249,7 +249,8 @@ class Scheduler:
             sequence.alone = False
             self.running.sort()
             heapq.heapify(self._waiting)
-        return _output(sequence, tokens, logprobs, finish, None)
+        attempt, queued = sequence.attempt, sequence.admitted - sequence.request.arrival
+        return Output(attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, queued)
 
     def _may_preempt(self, sequence: Sequence, index: int) -> bool:
         return index < len(self.running) and sequence.urgency < self.running[-1].urgency
@@ -279,17 +280,9 @@ class Scheduler:
         sequence.slot = NO_SLOT
 
 
-def _output(
-    sequence: Sequence,
-    tokens: list[int],
-    logprobs: list[Logprobs] | None,
-    finish: FinishReason | None,
-    extra: Extra | None,
-) -> Output:
-    """`tokens` are its latest."""
-    attempt, offset = sequence.attempt, len(sequence.tokens) - len(tokens) - sequence.prompt_length
-    queued = sequence.admitted - sequence.request.arrival
-    return Output(attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, queued, extra)
+def _handed_over(sequence: Sequence) -> Output:
+    attempt, offset = sequence.attempt, len(sequence.tokens) - sequence.prompt_length
+    return Output(attempt.id, attempt.number, offset, [], None, None, 0, 0.0, Extra(handed_over=True))
 
 
 def _admission(sequence: Sequence, adapter_slot: int) -> Admission:
