@@ -19,7 +19,8 @@ class Adapters:
         self._targets = config.lora_target_modules
         self.files = [""] * config.adapter_slots
         self.changes: list[Change] = []
-        self.groups: Groups | None = None  # of the step that is running, if it has any adapter
+        self._slots: Tensor | None = None
+        self.groups: dict[int, Groups] = {}  # of the step that is running, by `Change.pieces`
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -36,8 +37,16 @@ class Adapters:
         return self.changes[-1]
 
     def choose(self, slots: Tensor | None) -> None:
-        """Each token's slot, or -1."""
-        self.groups = None if slots is None else self.kernels.group(slots[:, None], len(self.files))
+        """Each token's slot, or -1. None is for a step with no adapter."""
+        self._slots, self.groups = slots, {}
+        for pieces in {1} | {change.pieces for change in self.changes} if slots is not None else ():
+            assert slots is not None
+            choices = slots[:, None] * pieces + torch.arange(pieces, dtype=slots.dtype, device=slots.device)
+            self.groups[pieces] = self.kernels.group(choices, len(self.files) * pieces)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        if self._slots is not None:
+            self.choose(self._slots.index_select(0, rows))
 
     def load(self, slot: int, path: str) -> None:
         if self.files[slot] != path:
@@ -49,38 +58,45 @@ class Adapters:
 
 
 class Change:
-    """What adapters add to one matrix's product. Each of its parts has its own run of the ranks in between."""
+    """What adapters add to one matrix's product. Each of its parts has its own run of the ranks in between.
+
+    The way up is then mostly zeros. Where the parts are of one size, each is an expert of its own, without them.
+    """
 
     def __init__(self, adapters: Adapters, parts: list[tuple[int, Part]], outputs: int) -> None:
         self._adapters, self.parts = adapters, parts
+        self.pieces = len(parts) if all(len(part.rows) * len(parts) == outputs for _, part in parts) else 1
         ranks, inputs = len(parts) * adapters.rank, len(parts[0][1].columns)
-        self._down, self._up = Matrix(torch.empty(0), ranks, inputs), Matrix(torch.empty(0), outputs, ranks)
-        self.bytes = len(adapters.files) * ranks * (inputs + outputs) * adapters.dtype.itemsize
+        self._down = Matrix(torch.empty(0), ranks, inputs)
+        self._up = Matrix(torch.empty(0), outputs // self.pieces, ranks // self.pieces)
+        self.bytes = len(adapters.files) * ranks * (inputs + self._up.outputs) * adapters.dtype.itemsize
 
     def allocate(self) -> None:
-        for matrix in (self._down, self._up):
-            one = self._adapters.kernels.pack(self._zeros(matrix))
-            matrix.packed = one.new_zeros(len(self._adapters.files), *one.shape)
+        for matrix, pieces in ((self._down, 1), (self._up, self.pieces)):
+            one = self._adapters.kernels.pack(self._zeros(matrix.outputs, matrix.inputs))
+            matrix.packed = one.new_zeros(len(self._adapters.files) * pieces, *one.shape)
 
     def load(self, slot: int, file: Any, names: set[str]) -> None:
-        down, up = self._zeros(self._down), self._zeros(self._up)
+        kernels, most = self._adapters.kernels, self._adapters.rank
+        down = self._zeros(self._down.outputs, self._down.inputs)
+        up = self._zeros(self.pieces * self._up.outputs, self._up.inputs)
         for index, (start, part) in enumerate(self.parts):
             if f"{plain_name(part.module)}.down" in names:
                 own_down, own_up = (file.get_tensor(f"{plain_name(part.module)}.{way}") for way in ("down", "up"))
-                ranks = slice(index * self._adapters.rank, index * self._adapters.rank + len(own_down))
-                down[ranks], up[start : start + len(part.rows), ranks] = (
-                    own_down[:, _index(part.columns)],
-                    own_up[_index(part.rows)],
-                )
-        for matrix, weight in ((self._down, down), (self._up, up)):
-            matrix.packed[slot] = self._adapters.kernels.pack(weight)
+                down[index * most :][: len(own_down)] = own_down[:, _index(part.columns)]
+                up[start:, index * most % up.shape[1] :][: len(part.rows), : len(own_down)] = own_up[_index(part.rows)]
+        self._down.packed[slot] = kernels.pack(down)
+        self._up.packed[slot * self.pieces :][: self.pieces] = kernels.pack(up.unflatten(0, (self.pieces, -1)))
 
     def __call__(self, x: Tensor) -> Tensor | None:
         kernels, groups = self._adapters.kernels, self._adapters.groups
-        return groups and kernels.grouped_linear(kernels.grouped_linear(x, self._down, groups), self._up, groups)
+        if not groups:
+            return None
+        between = kernels.grouped_linear(x, self._down, groups[1]).view(-1, self._up.inputs)
+        return kernels.grouped_linear(between, self._up, groups[self.pieces]).view(len(x), -1)
 
-    def _zeros(self, matrix: Matrix) -> Tensor:
-        return torch.zeros(matrix.outputs, matrix.inputs, dtype=self._adapters.dtype)
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self._adapters.dtype)
 
 
 def _index(places: Sequence[int]) -> slice | Sequence[int]:

@@ -83,6 +83,7 @@ class Decoder(Model):
                 residual, update = residual.index_select(0, rows), update.index_select(0, rows)
                 if not len(rows):
                     return update
+                self.build.adapters.keep_rows(rows)
             update = block.mlp(block.mlp_norm(residual, update))
         assert update is not None
         return self._norm(residual, update) if self.stages.last else residual.add_(update)

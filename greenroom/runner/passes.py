@@ -75,7 +75,7 @@ class Passes:
         (inputs, tokens, adapted), stages = prepared, self._team.stages
         if not stages.first:
             stages.take_over(self._stream[:tokens])
-        early = inputs and stages.last and self._team.ranks.size == 1 and not adapted  # the model can save work
+        early = inputs and stages.last and self._team.ranks.size == 1  # the model can save work
         hidden = (
             self._run_model(inputs, adapted, picked if early else None) if inputs else self._graphs[tokens, adapted]()
         )
