@@ -1,5 +1,6 @@
 """Reads users' JSON Lines files."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,12 @@ from greenroom.errors import ConfigError, RequestError, parse_object
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number."""
     try:
-        with path.open(encoding="utf-8-sig") as lines:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
+                if re.search("[\0\udc80-\udcff]", line):
+                    raise ConfigError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
                 if text := line.strip().lstrip("\ufeff"):  # files that were joined have a mark for each
                     yield number, text
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
 

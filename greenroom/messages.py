@@ -76,6 +76,7 @@ class ModelInfo(Tagged):
     built_in: bool = True
     speculation: Speculation | None = None
     draft: "ModelInfo | None" = None
+    files: list[tuple[int, int]] = []  # the weights' sizes and times, if KV blocks outlive a worker
     adapter_folder: str = ""
     # What must be the same wherever a request or a KV block may go, by name. Empty if neither leaves this machine.
     identity: dict[str, str] = {}

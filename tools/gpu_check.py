@@ -31,12 +31,13 @@ from greenroom.bench.results import Run
 from greenroom.bench.settings import BenchSettings
 from tools.in_process import generate, ours_and_theirs
 from tools.live_server import LiveServer, joined, wait_for
-from tools.random_models import random_model, write_model
+from tools.random_models import SHAPES, random_model, write_adapter, write_model
 
 PARTS = (
-    "kernels", "logits", "graphs", "families", "ceilings", "speed_1b", "speed_8b", "quantized", "invariant",
-    "failover", "transformers",
+    "kernels", "logits", "graphs", "families", "features", "split", "ceilings", "speed_1b", "speed_8b", "quantized",
+    "invariant", "failover", "transformers",
 )  # fmt: skip
+FEW = "--max-num-seqs", "8", "--max-num-batched-tokens", "256", "--kv-cache-memory-bytes", "256M"  # a short start
 NO_TESTS = 5  # pytest's exit status
 TARGETS = {"1B, one stream": 750, "8B, one stream": 175, "8B, prefill": 38000, "8B, decode in a crowd": 12000}
 SCHEMES = {"fp8": 8, "int8": 8.5, "int4": 4.5}  # bits for each weight, with its share of a scale
@@ -114,6 +115,39 @@ class Check:
             error, their_error = (ours - exact).abs().median(), (rounded - exact).abs().median()
             self.notes.append(f"Median logprob error, {family}: {error:.5f}; transformers in bf16: {their_error:.5f}")
             require(error <= their_error, f"Our {family} is further from float32 than transformers' bfloat16")
+
+    def features(self) -> None:
+        """A draft model, an adapter and the host's KV store, which must all leave the base model's bits alone."""
+        prompts, model = self._prompts(), self._model("1B")
+        write_adapter(adapter := self._folder / "adapter", SHAPES[self._shape("1B")]["hidden_size"])
+        flags = (
+            "--batch-invariant",
+            "-sc.model",
+            str(model),
+            "--lora-modules",
+            f"one={adapter}",
+            "--kv-offloading-size",
+            "0.5",
+        )
+        expected = [tokens for tokens, _ in self._generate(prompts, batch_invariant=True)]
+        with self._server("1B", *flags, *FEW) as server:
+            require(self._tokens(server, prompts) == expected, "Drafts changed the output")
+            require(self._tokens(server, prompts, model="one") != expected, "The adapter changed nothing")
+            server.wait_until_back("worker", 0, server.signal("worker", 0, signal.SIGKILL))
+            require(self._tokens(server, prompts) == expected, "Blocks from the store changed the output")
+            require(server.metric("vllm:external_prefix_cache_hits_total"), "Nothing came from the store")
+
+    def split(self) -> None:
+        if not self._rehearse and torch.cuda.device_count() < 2:
+            self.notes.append("Splitting a model needs two GPUs, and was not checked")
+            return
+        prompts = self._prompts()
+        expected = torch.tensor([scores[0].top_logprobs[0] for _, scores in self._generate(prompts)])
+        for flag in ["-tp"] if self._rehearse else ["-tp", "-pp"]:
+            with self._server("1B", flag, "2", *FEW) as server:
+                choices = server.complete(prompt=prompts, temperature=0, logprobs=0, ignore_eos=True)["choices"]
+            error = (torch.tensor([one["logprobs"]["token_logprobs"][0] for one in choices]) - expected).abs().max()
+            require(error < 0.1, f"With {flag} 2, a logprob differs by {error:.3f}")
 
     def ceilings(self) -> None:
         side = 256 if self._rehearse else 8192
@@ -195,6 +229,11 @@ class Check:
         table.title = "A rehearsal: no figure is a GPU's" if self._rehearse else torch.cuda.get_device_name()
         table.caption = f"A crowd is {self._crowd} streams at {self._context} tokens; transformers has a quarter of it"
         Console(width=120, markup=False).print(table, *self.notes, sep="\n")
+
+    def _tokens(self, server: LiveServer, prompts: list[list[int]], **fields: Any) -> list[list[int]]:
+        """As `_generate` draws them."""
+        fields |= {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
+        return [server.complete(prompt=one, seed=one[0], **fields)["choices"][0]["token_ids"] for one in prompts]
 
     def _rates(self, server: LiveServer) -> dict[str, float]:
         prefill = self._load(server, 8, requests=64, input_len=self._prompt, output_len=1)

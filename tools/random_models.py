@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
@@ -30,3 +31,12 @@ def write_model(folder: Path, shape: str, device: str) -> None:
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "unknown"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def write_adapter(folder: Path, width: int) -> None:
+    """For the first layer's queries."""
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    shapes = {"A": (8, width), "B": (width, 8)}
+    weights = {f"model.layers.0.self_attn.q_proj.lora_{side}.weight": torch.randn(shapes[side]) for side in shapes}
+    save_file(weights, folder / "adapter_model.safetensors")

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-from safetensors.torch import save_file
 from transformers import AutoTokenizer, LlamaConfig
 
 from greenroom import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from greenroom.bench.prompts import WORDS
 from tools.live_server import COMMAND, LiveServer
+from tools.random_models import write_adapter
 
 REQUESTS, OUTPUT, TURNS = 100, 24, 40
 REGEX = {"regex": "([a-z]+ ){9000}"}
@@ -37,10 +36,7 @@ def write_model(folder: Path) -> None:
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
     LlamaConfig(vocab_size=49152, max_position_embeddings=16384, **sizes).save_pretrained(folder)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
-    (folder / "adapter_config.json").write_text("{}")
-    shapes = {"A": (8, 64), "B": (64, 8)}
-    weights = {f"model.layers.0.self_attn.q_proj.lora_{side}.weight": torch.randn(shapes[side]) for side in shapes}
-    save_file(weights, folder / "adapter_model.safetensors")
+    write_adapter(folder, 64)
 
 
 def chat(turns: int) -> list[dict[str, str]]:

@@ -180,6 +180,7 @@ class Joiner(Nodes):
     def __init__(self, owner: Owner, config: EngineConfig, model: ModelInfo, board: Board, network: Network) -> None:
         super().__init__(owner, config, model, board, network)
         self._others: list[ActorStatus] = []
+        self._complaint = ""
         self._address, self._joined, self._ticks = (
             tcp_address(config.data_parallel_address, config.data_parallel_rpc_port),
             False,
@@ -201,14 +202,15 @@ class Joiner(Nodes):
     def tick(self) -> None:
         self.publish()
         self._ticks += 1
-        if not self._link.linked and self._ticks % 60 == SILENT_TICKS:
-            why = "it hangs up, as it does on another --data-parallel-key" if self._link.refusals else "no answer"
+        why = "it hangs up, as it does on another --data-parallel-key" if self._link.refusals else "no answer"
+        if not self._link.linked and self._ticks >= SILENT_TICKS and why != self._complaint:
+            self._complaint = why
             log.warning("Waiting for the head at %s: %s", self._address, why)
 
     def _link_changed(self) -> None:
         if self._joined and not self._link.linked:
             log.warning("Lost the head")
-            self._joined, self._others, self._ticks = False, [], 0
+            self._joined, self._others, self._ticks, self._complaint = False, [], 0, ""
         self.owner.announce()
 
     def _receive(self, message: Message, sender: str) -> None:

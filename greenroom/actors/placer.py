@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from greenroom.actors.base import Actor
-from greenroom.actors.embedding import EmbeddedPool
+from greenroom.actors.embedded_pool import EmbeddedPool
 from greenroom.actors.restarts import RestartPolicy
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, GreenroomError

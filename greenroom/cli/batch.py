@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -13,20 +14,20 @@ import rich.progress
 import uvloop
 from rich.console import Console
 
-from greenroom.actors.embedding import EmbeddedPool
+from greenroom.actors.embedded_pool import EmbeddedPool
 from greenroom.actors.machine import allow_most_files
 from greenroom.cli.batch_files import Line, Record, Results, read_batch
-from greenroom.cli.client import base_of
+from greenroom.cli.client import base_of, headers_for, reason_in
 from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
-from greenroom.messages import LastWords
 
 REMOTE_WINDOW = 512  # requests at once
+PASSING = 429, 502, 503, 504  # statuses that are not the line's fault
 TRIES = 8  # in about half a minute
 
 
 def run_batch(
-    input_file: str, output_file: str, url: str | None, config: EngineConfig | None = None, key: str | None = None
+    input_file: str, output_file: str, url: str | None, config: ServerConfig | None = None, key: str | None = None
 ) -> None:
     source, target = Path(input_file), Path(output_file)
     if source.exists() and not source.is_file():
@@ -53,13 +54,12 @@ def run_batch(
 
 
 @contextlib.contextmanager
-def _own_server(config: EngineConfig, window: int) -> Iterator[str]:
+def _own_server(config: ServerConfig, window: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="greenroom-batch-", dir="/tmp") as folder:  # a socket's path must be short
-        own = {"uds": f"{folder}/http", "max_num_queued_reqs": window}
-        pool = EmbeddedPool(ServerConfig(**msgspec.structs.asdict(config), **own))  # type: ignore[arg-type]
+        kept = {name: getattr(config, name) for name in (*EngineConfig.__struct_fields__, "served_model_name")}
+        pool = EmbeddedPool(ServerConfig(**kept, uds=f"{folder}/http", max_num_queued_reqs=window))
         try:
-            if isinstance(words := pool.read(), LastWords):
-                raise GreenroomError(words.reason)
+            pool.started()
             yield f"{folder}/http"
         finally:
             pool.stop()
@@ -68,7 +68,7 @@ def _own_server(config: EngineConfig, window: int) -> Iterator[str]:
 class Client:
     def __init__(self, url: str, socket: str | None, key: str | None, results: Results) -> None:
         self._url, self._socket, self._results = url, socket, results
-        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._headers = headers_for(key)
 
     async def answer_all(self, lines: Iterator[Line], total: int, window: int) -> None:
         async def work() -> None:
@@ -91,34 +91,30 @@ class Client:
                     raise errors.exceptions[0] from None
 
     async def _answer(self, session: aiohttp.ClientSession, line: Line) -> Record:
-        if isinstance(line.wish, str):
+        def failure(code: str, problem: str, response: dict[str, Any] | None) -> Record:
             return Record(
-                line.id, line.custom_id, None, {"code": "invalid_line", "message": f"Line {line.number}: {line.wish}"}
+                line.id, line.custom_id, response, {"code": code, "message": f"Line {line.number}: {problem}"}
             )
+
+        if isinstance(line.wish, str):
+            return failure("invalid_line", line.wish, None)
         body = {name: value for name, value in line.wish.body.items() if name not in ("stream", "stream_options")}
         for attempt in range(TRIES):
             try:
                 async with session.post(self._url + line.wish.url, data=msgspec.json.encode(body)) as reply:
-                    answer = msgspec.json.decode(await reply.read())
+                    data, status = await reply.read(), reply.status
+                problem = "" if status == 200 else reason_in(data)
+                if status == 401:
+                    raise GreenroomError(f"{problem}; set GREENROOM_API_KEY")
+                if status not in PASSING:
+                    key = reply.headers.get("x-request-id")
+                    response = {"status_code": status, "request_id": key, "body": msgspec.json.decode(data)}
+                    return (
+                        failure(str(status), problem, response)
+                        if problem
+                        else Record(line.id, line.custom_id, response, None)
+                    )
             except (aiohttp.ClientError, ValueError) as error:
                 problem = f"No answer from the server: {error}"
-            else:
-                response = {
-                    "status_code": reply.status,
-                    "request_id": reply.headers.get("x-request-id"),
-                    "body": answer,
-                }
-                if reply.status == 200:
-                    return Record(line.id, line.custom_id, response, None)
-                problem = answer["error"]["message"] if "error" in answer else str(answer)
-                if reply.status == 401:
-                    raise GreenroomError(f"{problem}; set GREENROOM_API_KEY")
-                if reply.status != 503:  # else the line is not at fault
-                    return Record(
-                        line.id,
-                        line.custom_id,
-                        response,
-                        {"code": str(reply.status), "message": f"Line {line.number}: {problem}"},
-                    )
             await asyncio.sleep(0.125 * 2**attempt)
         raise GreenroomError(f"{problem}. Run the same command to go on")

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from greenroom.jsonl import read_lines
 OPENING = b'{"id":"batch_req_'
 Route = Literal[
     "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/score",
-    "/v1/rerank", "/score", "/rerank", "/classify",
+    "/v1/rerank", "/v2/rerank", "/score", "/rerank", "/classify",
 ]  # fmt: skip
 
 
@@ -65,7 +66,7 @@ def read_batch(path: Path) -> Iterator[Line]:
 
 
 class Results:
-    """Each result is appended as it comes. One that was cut short is dropped, and so is asked for again."""
+    """Each result is appended as it comes. A new run asks again for one that was cut short, or is an error."""
 
     def __init__(self, path: Path, ids: list[str]) -> None:
         self._path, self._ids, self.places = path.resolve(), ids, dict[str, Place]()
@@ -90,7 +91,7 @@ class Results:
         self._file.flush()
 
     def finish(self) -> None:
-        """Put them in the input's order, without the errors of lines that have since been mended."""
+        """Put them in the input's order, without earlier runs' errors."""
         with (ordered := self._path.with_name(f".{self._path.name}.new")).open("wb") as file:
             os.fchmod(file.fileno(), os.fstat(self._file.fileno()).st_mode)
             for start, size, _ in map(self.places.__getitem__, self._ids):
@@ -107,16 +108,26 @@ class Results:
     def _read(self, wanted: set[str]) -> None:
         start = self._file.seek(0)
         for number, data in enumerate(self._file, 1):
-            if not data.endswith(b"\n") and data[: len(OPENING)] == OPENING[: len(data)]:
-                self._file.truncate(start)
-                return
             try:
-                record = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Record) if data.strip() else None
+                text = data.removeprefix(BOM_UTF8).strip()
+                record = msgspec.json.decode(text, type=Record) if text else None
                 if record and record.id not in wanted and not record.error:
                     raise ValueError
-            except ValueError:
+            except ValueError as error:
+                if (
+                    isinstance(error, msgspec.DecodeError)
+                    and data[-1:] != b"\n"
+                    and OPENING.startswith(data[: len(OPENING)])
+                ):
+                    self._file.truncate(start)
+                    return
                 problem = f"{self._path}, line {number}, is no result of this input; name another output, or remove it"
                 raise ConfigError(problem) from None
-            if record and record.id in wanted:
-                self.places[record.id] = Place(start, len(data), bool(record.error))
+            lacks_end = not data.endswith(b"\n")
+            if record and not record.error:
+                self.places[record.id] = Place(start, len(data) + lacks_end, False)
             start += len(data)
+            if lacks_end:
+                self._file.write(b"\n")
+                self._file.flush()
+                return

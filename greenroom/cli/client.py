@@ -12,24 +12,36 @@ import msgspec
 
 from greenroom.errors import GreenroomError, RequestError
 
+GET_SECONDS = 30
+
 
 def base_of(url: str) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
+def headers_for(key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+
+
+def reason_in(body: bytes) -> str:
+    """What an error's body says."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return str(msgspec.json.decode(body)["error"]["message"])
+    return body.decode(errors="replace")
+
+
 @contextlib.contextmanager
 def opened(url: str, key: str | None, path: str, body: Any = None) -> Iterator[HTTPResponse]:
-    headers: Any = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}".encode()} if key else {})
+    """Only a request with a body may take long."""
+    headers: Any = {name: value.encode() for name, value in headers_for(key).items()}
     try:
         request = urllib.request.Request(
             base_of(url) + path, None if body is None else msgspec.json.encode(body), headers
         )
-        with urllib.request.urlopen(request) as reply:
+        with urllib.request.urlopen(request, timeout=GET_SECONDS if body is None else None) as reply:
             yield reply
     except urllib.error.HTTPError as error:
-        reason = error.read().decode(errors="replace")
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            reason = msgspec.json.decode(reason)["error"]["message"]
+        reason = reason_in(error.read())
         raise RequestError(
             f"The server refused, with status {error.code}: {printable(reason)}", status=error.code
         ) from None

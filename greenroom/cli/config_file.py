@@ -4,6 +4,7 @@ A value is read as its flag would read it, not as YAML guesses: `no` stays a nam
 """
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,20 @@ SWITCHES = yaml.SafeLoader.bool_values
 def read_config_file(path: str, kind: type[Settings]) -> dict[str, tuple[Any, str]]:
     """Each setting's value, and where it stands."""
     try:
-        root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(
+            re.sub(rb"\t[ \t]*(?=\r?$)", b"", Path(path).read_bytes(), flags=re.MULTILINE), yaml.SafeLoader
+        )
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         raise ConfigError(
             f"{path}, line {error.problem_mark and error.problem_mark.line + 1}: {error.problem}"
         ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{path} is not YAML in UTF-8; save it as UTF-8") from None
+    except yaml.reader.ReaderError as error:
+        line = 1 + Path(path).read_bytes()[: error.position].count(b"\n")
+        raise ConfigError(f"{path}, line {line}: not plain UTF-8 text; save the file as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
     if root and not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `max-model-len: 8192`")
     known, given, seen = {flag(one.name): one for one in settings(kind)}, {}, set()
@@ -37,6 +43,8 @@ def read_config_file(path: str, kind: type[Settings]) -> dict[str, tuple[Any, st
         place, name = f"{path}, line {key.start_mark.line + 1}", flag(str(key.value).lstrip("-"))
         if name in seen:
             raise ConfigError(f"{place}: {name} is given twice")
+        if name.startswith("--no-") and name.replace("no-", "", 1) in known:
+            raise ConfigError(f"{place}: write `{name.removeprefix('--no-')}: false`")
         if name not in known and name not in ALWAYS_ON:
             raise ConfigError(f"{place}: Greenroom has no flag {name}{suggestion(name, known)}")
         seen.add(name)

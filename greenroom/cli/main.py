@@ -1,7 +1,6 @@
 """The `greenroom` command."""
 
 import argparse
-import contextlib
 import os
 import pkgutil
 import re
@@ -9,12 +8,11 @@ import sys
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from greenroom import __version__
 from greenroom.bench.settings import BenchSettings
-from greenroom.cli.flags import ALWAYS_ON, add_settings, settings, suggestion
-from greenroom.config import EngineConfig, ServerConfig, Settings, flag
+from greenroom.cli.flags import ALWAYS_ON, add_settings, suggestion
+from greenroom.cli.sources import read_config, secret, take_json_keys
+from greenroom.config import EngineConfig, ServerConfig, Settings
 from greenroom.errors import ConfigError, GreenroomError
 
 # They are imported as needed, so that --help and mistakes are answered at once.
@@ -62,6 +60,8 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     batch.add_argument("--input-file", "-i", metavar="FILE", required=True, help="One request on each line")
     batch.add_argument("--output-file", "-o", metavar="FILE", required=True, help="One result on each line")
     batch.add_argument("--url", help="A running server to use, in place of MODEL")
+    names = {"nargs": "+", "metavar": "NAME", "default": argparse.SUPPRESS}
+    batch.add_argument("--served-model-name", help="The names that the lines may use", **names)  # type: ignore[arg-type]
     for engine in (serve, batch):
         engine.add_argument("positional_model", nargs="?", metavar="MODEL", help="A Hugging Face name or a folder")
         engine.add_argument("--config", metavar="FILE", help="YAML with long flags as keys; the command line wins")
@@ -80,7 +80,7 @@ def read_command(words: list[str]) -> tuple[str, dict[str, Any]]:
     parser, parsers = make_parser()
     if words and not words[0].startswith("-") and words[0] not in parsers:
         raise ConfigError(f"There is no command {words[0]}{suggestion(words[0], parsers)}; see `greenroom --help`")
-    words, keys = _take_json_keys(words)
+    words, keys = take_json_keys(words)
     parsed, unknown = parser.parse_known_args(words or ["--help"])
     given, command = vars(parsed), vars(parsed).pop("command")
     if unknown:
@@ -94,65 +94,15 @@ def read_command(words: list[str]) -> tuple[str, dict[str, Any]]:
         return command, {"urls": given.pop("urls"), "settings": BenchSettings.of(given)}
     if command not in CONFIGS:
         url, host, port = (given.pop(name) for name in ("url", "host", "port"))
+        host = f"[{host}]" if ":" in host else host
         key_name = "api_key" if "api_key" in given else "admin_key"
-        return command, {"url": url or f"http://{host}:{port}", "key": given.pop(key_name) or _secret(key_name)} | given
+        return command, {"url": url or f"http://{host}:{port}", "key": given.pop(key_name) or secret(key_name)} | given
     own = {name: given.pop(name) for name in ("input_file", "output_file", "url") if name in given}
     if own.get("url"):
-        if given["positional_model"] or given["config"] or len(given) > 3:
+        if given["positional_model"] or given["config"] or keys or len(given) > 3:
             raise ConfigError("With --url the server has its own model and flags; give only the two files")
-        return command, own | {"key": _secret("api_key")}
-    return command, own | {"config": _read_config(CONFIGS[command], given, keys, f"greenroom {command} MODEL")}
-
-
-def _take_json_keys(words: list[str]) -> tuple[list[str], list[tuple[str, list[str], Any]]]:
-    """Takes out each `--flag.key value`, as a setting, the way into it and a value."""
-    names = {name: one.name for one in settings() if one.takes_json for name in one.flags}
-    rest, keys, remaining = [], [], iter(words)
-    for word in remaining:
-        (name, *way), equals, text = word.partition("=")[0].split("."), *word.partition("=")[1:]
-        if name not in names or not way:
-            rest.append(word)
-            continue
-        value: Any = text if equals else next(remaining, "")
-        with contextlib.suppress(msgspec.DecodeError):
-            value = msgspec.json.decode(value)
-        keys.append((names[name], way, value))
-    return rest, keys
-
-
-def _read_config(
-    kind: type[Settings], given: dict[str, Any], keys: list[tuple[str, list[str], Any]], usage: str
-) -> Settings:
-    del given["ignored"]
-    if model := given.pop("positional_model"):
-        given["model"] = model
-    filed = {}
-    if path := given.pop("config"):
-        from greenroom.cli.config_file import read_config_file
-
-        filed = {name: entry for name, entry in read_config_file(path, kind).items() if name not in given}
-    given |= {name: value for name, (value, _) in filed.items()}
-    for name, way, value in keys:
-        holder = given
-        for step in (name, *way[:-1]):
-            holder[step] = holder = dict(inner) if isinstance(inner := holder.get(step), dict) else {}
-        holder[way[-1]] = value
-    for name in {"api_key", "admin_key", "data_parallel_key"}.intersection(kind.__struct_fields__):
-        if not given.get(name) and (key := _secret(name)):
-            given[name] = [key] if name == "api_key" else key
-    if not given.get("model"):
-        raise ConfigError(f"Name a model: {usage}")
-    try:
-        return kind.of(given)
-    except ConfigError as error:
-        places = [
-            f"{place}: " for name, (_, place) in filed.items() if re.search(rf"{flag(name)}(?![\w-])", str(error))
-        ]
-        raise ConfigError("".join(places[:1]) + str(error)) from None
-
-
-def _secret(name: str) -> str | None:
-    return os.environ.get(f"GREENROOM_{name.upper()}") or (name == "api_key" and os.environ.get("VLLM_API_KEY")) or None
+        return command, own | {"key": secret("api_key")}
+    return command, own | {"config": read_config(given, keys, f"greenroom {command} MODEL")}
 
 
 def main() -> None:

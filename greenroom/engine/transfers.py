@@ -19,6 +19,7 @@ class Job:
     transfer: Transfer
     held: list[list[int]]  # by group
     sequences: list[Sequence] = field(default_factory=list)  # that wait for it
+    known: set[tuple[int, int]] = field(default_factory=set)  # a save's groups and blocks, which sequences may share
     hit: int = 0  # blocks that the first of those could skip without it
 
 
@@ -128,7 +129,10 @@ class Transfers:
             self._new.append(self._saving)
         transfer = self._saving.transfer
         for group, table in enumerate(sequence.tables):
-            own = {sequence.hashes[index]: table[index] for index in range(first, end) if table[index]}
+            saving = self._saving.known
+            indices = [index for index in range(first, end) if table[index] and (group, table[index]) not in saving]
+            own = {sequence.hashes[index]: table[index] for index in indices}
+            saving.update((group, block) for block in own.values())
             transfer.hashes[group] += own
             transfer.blocks[group] += own.values()
             self._hold(self._saving, group, list(own.values()))

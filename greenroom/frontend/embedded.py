@@ -9,10 +9,9 @@ import uvloop
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
-from greenroom.actors.embedding import EmbeddedPool
+from greenroom.actors.embedded_pool import EmbeddedPool
 from greenroom.actors.network import Network
 from greenroom.config import EngineConfig
-from greenroom.errors import ConfigError, GreenroomError
 from greenroom.frontend.frontend import Frontend
 from greenroom.messages import LastWords, Roster, Started
 
@@ -26,9 +25,7 @@ class EmbeddedEngine:
         self._pipe = self._pool.pipe
         self._thread: threading.Thread | None = None
         try:
-            answer = self._pool.read()
-            if isinstance(answer, LastWords):
-                raise (ConfigError if answer.kind == "config" else GreenroomError)(answer.reason)
+            answer = self._pool.started()
             made: Future[Frontend] = Future()
             self._thread = threading.Thread(target=uvloop.run, args=[self._serve(config, answer, made)], daemon=True)
             self._thread.start()

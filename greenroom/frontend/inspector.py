@@ -26,7 +26,7 @@ from greenroom.kernels.choice import choose_kernels
 from greenroom.logs import log
 from greenroom.messages import CacheGroup, ModelInfo, Pooling
 from greenroom.models.builder import Builder
-from greenroom.models.checkpoint import Checkpoint, weight_files
+from greenroom.models.checkpoint import Checkpoint, file_stamps, weight_files
 from greenroom.models.decoder import Decoder
 from greenroom.models.families import FAMILIES
 from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
@@ -170,6 +170,7 @@ def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
         pooling=pooling,
         tied_head=bool(getattr(settings, "tie_word_embeddings", False)),
         built_in=built_in,
+        files=file_stamps(folder) if checkpoint and (config.kv_offloading_size or config.kv_transfer_config) else [],
         adaptable=build.adapters.shapes,
     )
     if not built_in:

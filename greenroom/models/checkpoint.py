@@ -56,6 +56,10 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(index.weight_map.values())) if index else ["model.safetensors"]
 
 
+def file_stamps(folder: Path) -> list[tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in ((folder / name).stat() for name in weight_files(folder))]
+
+
 def plain_name(name: str) -> str:
     """Prefixes depend on what a model was saved as a part of, and early BERT files name their norms differently."""
     name = re.sub(r"^((model|language_model|bert|roberta|transformer)\.)+", "", name)

@@ -12,7 +12,7 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo
 from greenroom.models.builder import Builder
-from greenroom.models.checkpoint import Checkpoint, RandomWeights
+from greenroom.models.checkpoint import Checkpoint, RandomWeights, file_stamps
 from greenroom.models.families import FAMILIES, text_part
 from greenroom.models.model import Model
 from greenroom.models.quantization.planner import Planner
@@ -80,6 +80,8 @@ def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Te
     """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
 
     def packed() -> Iterator[tuple[str, Tensor]]:
+        if info.files and info.files != file_stamps(Path(info.folder)):
+            raise ConfigError(f"The weights in {info.folder} have changed under the KV store; start the server again")
         checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
         if checkpoint:
             checkpoint.require(build.expected)  # the files may have changed since they were inspected

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.runner.transfer import upload
+from greenroom.runner.copies import upload
 
 
 class Inputs(NamedTuple):

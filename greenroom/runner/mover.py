@@ -4,6 +4,7 @@ A store sees only a staging buffer, never the cache. So a transfer can be given 
 within a few seconds, and no block is touched after the answer.
 """
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,16 +17,17 @@ from torch import Tensor
 from greenroom.config import EngineConfig
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import ModelInfo, Seat, Transfer
-from greenroom.runner.transfer import upload
+from greenroom.runner.copies import upload
+from greenroom.runner.store_namespace import namespace_of
 from greenroom.shm.ring import RingReader, RingWriter
 from greenroom.stores.guard import Guard
 from greenroom.stores.host import HostStore
 from greenroom.stores.interface import Store, StoreLinks
 from greenroom.stores.mooncake import MooncakeStore
-from greenroom.stores.namespace import namespace_of
 
 STAGING_BYTES = 8 << 20
-# A transfer has this long from when the core sent it, and more by its size.
+# A transfer has this long from when the core sent it, and more by its size. Requests wait behind a save,
+# so that gets twice this at most.
 TRANSFER_SECONDS, LEAST_BYTES_PER_SECOND = 2.0, 100e6
 START_SECONDS = 5.0  # that a worker waits for its stores before it starts without them
 
@@ -60,13 +62,16 @@ class Mover:
 
     @torch.inference_mode()
     def run(self) -> None:
+        if self._stream:
+            torch.cuda.set_device(self._device)  # each thread has its own
         transfers, answers = RingReader(self._links.transfers), RingWriter(self._links.answers)
         while True:
             transfer = msgspec.msgpack.decode(transfers.receive(), type=Transfer)
             while self.plans_done < transfer.after:  # the core has heard only from the worker that samples
                 time.sleep(0.0005)
             size = sum(len(blocks) * size for blocks, size in zip(transfer.blocks, self._block_bytes, strict=True))
-            deadline = transfer.sent + TRANSFER_SECONDS + size / LEAST_BYTES_PER_SECOND
+            more = min(size / LEAST_BYTES_PER_SECOND, TRANSFER_SECONDS if transfer.kind == "save" else math.inf)
+            deadline = transfer.sent + TRANSFER_SECONDS + more
             done = [self._move(transfer, group, deadline).tobytes() for group in range(len(self._layers))]
             answers.send(msgspec.msgpack.encode(done))
 

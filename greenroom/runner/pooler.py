@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from greenroom.messages import Extra, Pooling, Result
+from greenroom.runner.copies import Download
 from greenroom.runner.inputs import places_within
-from greenroom.runner.transfer import Download
 
 
 def passing_blocks(slots: np.ndarray, counts: np.ndarray, block_size: int) -> bytes:

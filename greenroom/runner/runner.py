@@ -11,6 +11,7 @@ from greenroom.kernels.interface import Draws, Kernels
 from greenroom.messages import ModelInfo, Plan
 from greenroom.models.model import Model
 from greenroom.models.team import Team
+from greenroom.runner.copies import upload
 from greenroom.runner.drafter import Drafter
 from greenroom.runner.inputs import Rows, places_within
 from greenroom.runner.passes import Load, Passes
@@ -18,7 +19,6 @@ from greenroom.runner.pooler import Pooled, passing_blocks, pool
 from greenroom.runner.sampler import Sampled, Sampler
 from greenroom.runner.scores import PromptScorer
 from greenroom.runner.slots import Slots, int32s
-from greenroom.runner.transfer import upload
 
 
 class Forwarded(NamedTuple):

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from greenroom.kernels.interface import Draws, Kernels
 from greenroom.messages import Admission, Extra, ModelInfo, Result
+from greenroom.runner.copies import Download, upload
 from greenroom.runner.masks import Bits, Mask, MaskMaker
 from greenroom.runner.scores import PromptScores, as_logprobs
 from greenroom.runner.slots import Slots
-from greenroom.runner.transfer import Download, upload
 
 GRAMMAR_PATIENCE = 0.002  # then a sequence whose mask is late sits the step out
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from greenroom.kernels.interface import Kernels
 from greenroom.messages import Admission, Logprobs
 from greenroom.models.model import Model
-from greenroom.runner.transfer import Download
+from greenroom.runner.copies import Download
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

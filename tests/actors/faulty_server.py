@@ -15,8 +15,8 @@ ABORT, RAISE, SLOW, HANG, RAISE_IN_DECODE = 661, 662, 663, 664, 665
 
 def worker(context, **arguments):
     from greenroom.actors.worker import Worker
+    from greenroom.runner.copies import Download
     from greenroom.runner.runner import Runner
-    from greenroom.runner.transfer import Download
 
     def forward(runner, plan, loads=None, forward=Runner.forward):
         seeds = {admission.seed for admission in plan.admissions}

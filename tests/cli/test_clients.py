@@ -66,6 +66,7 @@ def test_each_line_of_a_batch_gets_its_own_result_or_error(smol_server, tmp_path
     assert last["custom_id"] == "c" and last["response"]["body"]["choices"][0]["message"]
 
     source.write_text("\n".join([lines[0], line(2), lines[-1]]))
+    target.write_text(target.read_text().rstrip())
     assert run(*command).returncode == 0
     assert results_in(target)[::2] == [first, last] and len(results_in(target)) == 3
     source.write_text(line(3))
@@ -75,8 +76,10 @@ def test_each_line_of_a_batch_gets_its_own_result_or_error(smol_server, tmp_path
 
 def test_a_batch_that_is_killed_resumes_without_losing_or_repeating_a_line(tiny_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("\n".join(line(number, max_tokens=40, ignore_eos=True, temperature=1) for number in range(300)))
-    command = "run-batch", tiny_model, "-i", source, "-o", target, "--max-num-seqs", "2"
+    source.write_text(
+        "\n".join(line(number, model="m", max_tokens=40, ignore_eos=True, temperature=1) for number in range(300))
+    )
+    command = "run-batch", tiny_model, "-i", source, "-o", target, "--max-num-seqs", "2", "--served-model-name", "m"
     with subprocess.Popen([*COMMAND, *map(str, command)]) as first:
         wait_for(lambda: target.exists() and target.read_text().count("\n") > 3)
         first.send_signal(signal.SIGKILL)

@@ -122,6 +122,7 @@ def test_a_config_file_is_the_same_as_its_flags_and_yields_to_them(tmp_path, enc
     [
         ("data_parallel_size: 3", "--data-parallel-size is given twice"),
         ("max-num-sqs: 3", "did you mean --max-num-seqs"),
+        ("no-numa-bind: true\t", "write `numa-bind: false`"),
         ("port: many", "--port is not valid"),
         ("port: [1]", "--port"),
         ("block-size: 20", "multiple of 16"),
@@ -142,3 +143,10 @@ def test_help_is_grouped_and_imports_nothing_heavy():
     )
     assert "\nLoRA adapters:\n  --enable-lora" in done.stdout
     assert not {line.split()[-1] for line in done.stderr.splitlines()} & {"torch", "numpy", "zmq", "rich", "aiohttp"}
+
+
+def test_one_key_of_a_json_flag_takes_pythons_words_too_and_needs_a_value():
+    words = ["serve", "m", "--default-chat-template-kwargs.enable_thinking"]
+    assert read_command([*words, "False"])[1]["config"].default_chat_template_kwargs == {"enable_thinking": False}
+    with pytest.raises(ConfigError, match="needs a value"):
+        read_command([*words, "--enforce-eager"])

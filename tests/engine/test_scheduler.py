@@ -48,6 +48,7 @@ class Worker:
     def move(self, transfer, failure):
         """The answers of two workers, of which either may fail on any block."""
         assert transfer.after <= len(self.steps)
+        assert all(len(set(blocks)) == len(blocks) for blocks in transfer.blocks)
         answers = [[], []]
         for group, (hashes, blocks) in enumerate(zip(transfer.hashes, transfer.blocks, strict=True)):
             done = [[self.rng.random() >= failure for _ in hashes] for _ in answers]

@@ -112,3 +112,12 @@ def test_the_header_pins_a_rank(server):
         server.call("/v1/completions", {"prompt": "Hi"}, {"X-data-parallel-rank": v})[0] for v in ("2", "-1", "x")
     ]
     assert statuses == [400, 400, 200]
+
+
+def test_an_api_server_that_starts_does_not_freeze_the_other(server):
+    other = server.actors()["api", 1]["pid"]
+    for _ in range(6):
+        pid = server.signal("api", 0, 9)
+        while (api := server.actors()["api", 0])["pid"] == pid or api["state"] != "ready":
+            pass  # a connection must arrive at just the wrong moment
+    assert server.actors()["api", 1]["pid"] == other

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,8 @@ def as_processor(name):
 @pytest.mark.parametrize(("name", "lanes", "tests"), [("haswell", 8, ""), ("skylake-avx512", 16, "and bfloat16")])
 def test_older_processors(name, lanes, tests):
     """With AVX-512, only bfloat16 is computed differently on older processors."""
+    if (lanes, False) == (target.LANES, target.HAS_BFLOAT16_DOT) and target.HAS_FMA and platform.machine() == "x86_64":
+        pytest.skip("this processor runs the same code")
     environment = as_processor(name)
     probe = "from greenroom.kernels.cpu import target; print(target.LANES, target.HAS_BFLOAT16_DOT)"
     assert python("-c", probe, **environment).split() == [str(lanes), "False"]

@@ -10,6 +10,9 @@ import torch
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.frontend.inspector import inspect_model
+from greenroom.kernels.reference import ReferenceKernels
+from greenroom.models.loading import load_model
+from greenroom.models.team import Team
 from greenroom.stores.mooncake import import_libraries
 from tests.actors.test_supervision import begun, settle
 from tests.hosts import hosts
@@ -168,3 +171,11 @@ def test_what_cannot_work_is_refused(model, mooncake, settings, message):
 def test_the_host_store_must_fit(model, size, message):
     with pytest.raises(ConfigError, match=message):
         inspect_model(EngineConfig.of({"model": model, "kv_offloading_size": size}))
+
+
+def test_a_worker_does_not_restart_on_other_weights_under_the_same_store(tmp_path):
+    config = EngineConfig.of({"model": write_tiny_model(tmp_path, vocab_size=301), "kv_offloading_size": 0.05})
+    info, kernels = inspect_model(config), ReferenceKernels()
+    write_tiny_model(tmp_path, vocab_size=301, initializer_range=0.1)
+    with pytest.raises(ConfigError, match="have changed"):
+        load_model(config, info, kernels, Team(config, kernels, None), None)

@@ -8,6 +8,7 @@ from multiprocessing import Pipe
 import msgspec
 
 from greenroom.config import EngineConfig
+from greenroom.errors import ConfigError, GreenroomError
 from greenroom.messages import LastWords, Started
 
 
@@ -24,6 +25,11 @@ class EmbeddedPool:
                 start_new_session=True,
             )
         self.pipe.send_bytes(msgspec.msgpack.encode(config))
+
+    def started(self) -> Started:
+        if isinstance(answer := self.read(), LastWords):
+            raise (ConfigError if answer.kind == "config" else GreenroomError)(answer.reason)
+        return answer
 
     def read(self) -> Started | LastWords:
         try:

@@ -34,6 +34,5 @@ def namespace_of(
 def _describe(model: ModelInfo, max_len: int) -> object:
     assert model.identity
     rope = getattr(read_config(Path(model.folder)), "rope_parameters", None)
-    return sorted(item for item in model.identity.items() if item[0] not in HARMLESS), "longrope" in str(
-        rope
-    ) and max_len
+    rope_length = max_len if "longrope" in str(rope) else 0
+    return sorted(item for item in model.identity.items() if item[0] not in HARMLESS), rope_length
