@@ -34,7 +34,7 @@ class ApiServer(Frontend):
         assert isinstance(self.config, ServerConfig)
         self.settings, self.created = self.config, int(time.time())
         self._listener = socket.socket(fileno=door.listener.fileno())
-        # `dup` copies this mode to the socket that all share. Were it blocking for a moment, another would hang in accept.
+        # `dup` sets this mode on the socket that all share. If that blocked for a moment, another would hang in accept.
         self._listener.setblocking(False)
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
