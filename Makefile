@@ -14,8 +14,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/greenroom serve $(MODEL) $(ARGS)
 
+# torch's threads would spin against the other tests' processes.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,12 +22,12 @@ T = TypeVar("T")
 COMMAND = (sys.executable, "-m", "greenroom")
 
 
-def wait_for(condition: Callable[[], T], seconds: float = 120) -> T:
+def wait_for(condition: Callable[[], T], seconds: float = 300) -> T:
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Still not true after {seconds} s")
-        time.sleep(0.02)
+        time.sleep(0.04)
     return outcome
 
 

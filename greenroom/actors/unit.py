@@ -171,7 +171,7 @@ class Unit(ABC):
         host, children = self.host, []
         try:
             with ExitStack() as handed_over:
-                posts, life = self.posts(handed_over), f"{NODE}{next(_lives)}"
+                posts, life = self.posts(handed_over), f"{next(_lives)}@{NODE}"
                 self.members = [Member(post, f"{re.sub('[ /]', '-', post.title)}.{life}", self) for post in posts]
                 host.members.update((member.name, member) for member in self.members)
                 for member in self.members:

@@ -77,7 +77,7 @@ class Frontend(Actor):
         self._usable: dict[int, Engine] = {}
         self._decoding = self._prefilling = np.zeros(0, int)  # ranks to choose from
         self._unplaced: dict[Choice, float] = {}  # since when
-        self._seeds = random.Random(f"{self.config.seed} {context.name}")
+        self._seeds = random.Random(f"{self.config.seed} {context.name.partition('@')[0]}")
         self._ids = itertools.count(secrets.randbits(62))  # unique across front ends and their restarts
 
     async def vet(self, request: Request) -> None:

@@ -11,6 +11,7 @@ from greenroom.cli import pool
 from greenroom.cli.main import main
 
 ABORT, RAISE, SLOW, HANG, RAISE_IN_DECODE = 661, 662, 663, 664, 665
+PACED = 666  # so that a stream is sure to be running when something befalls it
 
 
 def worker(context, **arguments):
@@ -27,6 +28,7 @@ def worker(context, **arguments):
         if RAISE in seeds or RAISE_IN_DECODE in map(seed_of.get, decoding):
             raise ArithmeticError("a bad step")
         time.sleep(1000 if HANG in seeds else 7 if SLOW in seeds else 0)
+        time.sleep(0.01 * (PACED in map(seed_of.get, decoding)))
         return forward(runner, plan, loads)
 
     if str(context.index) in Path(os.environ["BROKEN_RANKS"]).read_text():

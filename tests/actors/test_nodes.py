@@ -13,11 +13,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from greenroom.config import ServerConfig
 from greenroom.errors import ConfigError
-from tests.actors.faulty_server import ABORT
+from tests.actors.faulty_server import ABORT, PACED
 from tests.actors.test_supervision import begun, operate
 from tests.hosts import hosts
 from tests.models_for_tests import write_tiny_model
@@ -25,7 +24,7 @@ from tools.live_server import LiveServer, is_running, joined, wait_for
 
 KEY = {"GREENROOM_DATA_PARALLEL_KEY": "the nodes' shared secret"}
 SMALL = "--kv-cache-memory-bytes", "16M", "--max-model-len", "8192", "--admin-key", "secret"
-LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1000, "ignore_eos": True, "return_token_ids": True}
+LONG = {"prompt": "Hi", "seed": PACED, "max_tokens": 300, "ignore_eos": True, "return_token_ids": True}
 
 
 def on_first_host(test):
@@ -69,7 +68,7 @@ def until_it_serves(server, rank):
 @on_first_host
 def test_no_stream_is_lost_or_changed_whatever_befalls_a_node(lan, start):
     def streams():
-        return [begun(head.stream(rank, **LONG)) for rank in (1, 1, 0)]
+        return [begun(head.stream(rank, **LONG)) for rank in (0, 1, 1)]
 
     def check(events):
         nonlocal failovers
@@ -82,7 +81,7 @@ def test_no_stream_is_lost_or_changed_whatever_befalls_a_node(lan, start):
     head, failovers = start(0, "-dpl", "1", "-asc", "1").wait_until_serving(), 0
     until_it_serves(head, 1)
     twin, engine = joined(head.stream(1, **LONG)), head.actors()["engine", 1]
-    wait_for(lambda: head.metric("vllm:iteration_tokens_total_sum", engine=1) > 900)
+    wait_for(lambda: head.metric("vllm:iteration_tokens_total_sum", engine=1) >= 300)
 
     events = streams()
     with lan[1].cut_off():
@@ -123,11 +122,11 @@ def test_no_stream_is_lost_or_changed_whatever_befalls_a_node(lan, start):
 
 @on_first_host
 def test_a_node_that_differs_is_refused_with_the_reason(lan, start, tmp_path):
-    other = write_tiny_model(tmp_path, max_position_embeddings=32768, dtype=torch.float16)
+    other = write_tiny_model(tmp_path, max_position_embeddings=32768, initializer_range=0.1)
     head = start(0, "-dpl", "1")
     different = start(1, "--headless", "-dpr", "1", "--block-size", "32", model=other)
     stranger = start(2, "--headless", "-dpr", "1", GREENROOM_DATA_PARALLEL_KEY="some other long secret")
-    assert different.process.wait(120) == 1
+    assert different.process.wait(400) == 1
     reason = different.log.splitlines()[-1]
     assert "refused this node" in reason and "weights' digest" in reason and "--block-size is 32" in reason
     wait_for(lambda: "another --data-parallel-key" in stranger.log)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.actors.faulty_server import HANG, RAISE
+from tests.actors.faulty_server import HANG, PACED, RAISE
 from tests.actors.test_supervision import begun, faulty, operate, settle
 from tests.models_for_tests import write_tiny_model
 from tools.live_server import LiveServer, joined
@@ -24,7 +24,7 @@ SPLITS = {
 }
 PROMPTS = [list(range(500 + length, 500 + 2 * length)) for length in (1, 2, 17, 40, 150)]
 SCORED = {"max_tokens": 12, "seed": 1, "ignore_eos": True, "return_token_ids": True, "logprobs": 0, "echo": True}
-STREAM = {"prompt": "Hi", "seed": 3, "max_tokens": 150, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
+STREAM = {"prompt": "Hi", "seed": PACED, "max_tokens": 80, "ignore_eos": True, "return_token_ids": True, "logprobs": 1}
 GUIDED = {"prompt": "Hi", "seed": 4, "max_tokens": 30, "structured_outputs": {"regex": "[a-f]{20} [0-9]{9}"}}
 
 
@@ -72,7 +72,7 @@ def test_it_matches_one_worker(server, expected):
 def test_killing_a_worker_changes_no_stream(server):
     alone, place = joined(server.stream(**STREAM)), 0 if server.split == "ep and dp" else 1
     failovers = server.metric("greenroom:failovers_total")
-    streams = [begun(server.stream(rank, **STREAM)) for rank in (0, 0, None)]
+    streams = [begun(server.stream(rank, **STREAM)) for rank in (None, 0, 0)]
     pid = server.signal("worker", 0, signal.SIGKILL, place)
     assert [joined(events) for events in streams] == [alone] * 3
     assert server.metric("greenroom:failovers_total") > failovers
@@ -103,6 +103,7 @@ def test_ranks_that_share_experts_sleep_and_any_coordinator_wakes_them(server):
     worker = psutil.Process(server.actors()["worker", 1]["pid"])
     before = wake_ups()
     first = server.complete(0, **STREAM)["choices"]
+    server.complete(0, **STREAM | {"seed": 3, "max_tokens": 200})
     working = wake_ups() - before
     time.sleep(0.5)
     assert wake_ups() - before - working < working / 4

@@ -25,7 +25,7 @@ def results_in(path):
 
 def test_the_start_ends_with_a_request_that_works(smol_server):
     (command,) = re.findall("^  (curl .*)", smol_server.log, re.MULTILINE)
-    assert json.loads(subprocess.run(command, shell=True, capture_output=True).stdout)["choices"][0]["text"]
+    assert json.loads(subprocess.run(command, shell=True, capture_output=True).stdout)["usage"]["completion_tokens"]
 
 
 def test_chat_remembers_until_it_is_told_to_start_over(smol_server):

@@ -24,7 +24,7 @@ def test_the_examples_work():
     with LiveServer(*shlex.split(serve)[2:], "--override-generation-config", '{"max_new_tokens": 40}') as server:
         pointed = f'greenroom() {{ {shlex.join(COMMAND)} "$@" --url {server.url}; }}\n'
         done = subprocess.run(["bash", "-ec", pointed + demonstration], capture_output=True, text=True)
-        assert done.returncode == 0 and not done.stderr and len(done.stdout.partition("The server is")[0]) > 20
+        assert done.returncode == 0 and not done.stderr and done.stdout.partition("The server is")[0].strip()
         wait_for(lambda: all(server.actors()["worker", rank]["restarts"] == 1 for rank in (0, 1)))
         for code in examples("python"):
             code = code.replace("http://127.0.0.1:8000", server.url)

@@ -91,8 +91,11 @@ def test_a_split_model_that_drafts_fails_over_unchanged(flags):
     request = {"prompt": AutoTokenizer.from_pretrained(SMOL)(text)["input_ids"], "logprobs": 1, "max_tokens": 48}
     request |= {"seed": 1, "temperature": 0.3, "stop": "grey goats. \n5", "return_token_ids": True}
     with LiveServer(SMOL, "--max-model-len", "256", "--kv-cache-memory-bytes", "32M", *flags) as server:
-        (whole,) = joined(server.stream(**request)).values()
-        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+        for salt in range(10):  # on a busy machine, drafts may seem too dear at first
+            (whole,) = joined(server.stream(**request, cache_salt=str(salt))).values()
+            if accepted := server.metric("vllm:spec_decode_num_accepted_tokens_total"):
+                break
+        assert accepted
         events = begun(server.stream(**request))
         server.signal("worker", 0, signal.SIGKILL, place=1)
         assert joined(events) == {0: whole}
