@@ -120,9 +120,13 @@ def test_no_stream_is_lost_or_changed_whatever_befalls_a_node(lan, start):
     assert joined(head.stream(**LONG)) == twin and "Lost the head" in successor.log
 
 
+@pytest.fixture
+def other(tmp_path):
+    return write_tiny_model(tmp_path, max_position_embeddings=32768, initializer_range=0.1)
+
+
 @on_first_host
-def test_a_node_that_differs_is_refused_with_the_reason(lan, start, tmp_path):
-    other = write_tiny_model(tmp_path, max_position_embeddings=32768, initializer_range=0.1)
+def test_a_node_that_differs_is_refused_with_the_reason(lan, start, other):
     head = start(0, "-dpl", "1")
     different = start(1, "--headless", "-dpr", "1", "--block-size", "32", model=other)
     stranger = start(2, "--headless", "-dpr", "1", GREENROOM_DATA_PARALLEL_KEY="some other long secret")
