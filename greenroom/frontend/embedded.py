@@ -3,7 +3,9 @@
 import asyncio
 import os
 import threading
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import uvloop
 
@@ -12,8 +14,11 @@ from greenroom.actors.board import Board
 from greenroom.actors.embedded_pool import EmbeddedPool
 from greenroom.actors.network import Network
 from greenroom.config import EngineConfig
+from greenroom.errors import UnavailableError
 from greenroom.frontend.frontend import Frontend
 from greenroom.messages import LastWords, Roster, Started
+
+T = TypeVar("T")
 
 
 class EmbeddedEngine:
@@ -24,6 +29,9 @@ class EmbeddedEngine:
         self._pool = EmbeddedPool(config)
         self._pipe = self._pool.pipe
         self._thread: threading.Thread | None = None
+        # Held to hand the loop a call, and to stop taking them: a loop that has ended would never answer one.
+        self._gate, self._open = threading.Lock(), True
+        self._calls: set[Future[Any]] = set()
         try:
             answer = self._pool.started()
             made: Future[Frontend] = Future()
@@ -33,6 +41,19 @@ class EmbeddedEngine:
         except BaseException:
             self.close()
             raise
+
+    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run it on the front end's loop, from any other thread."""
+        with self._gate:
+            if not self._open:
+                raise UnavailableError(self.frontend.roster.stop_reason)
+            self._calls.add(future := asyncio.run_coroutine_threadsafe(work(), self.frontend.loop))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+            with self._gate:
+                self._calls.remove(future)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy of the user's process
@@ -62,7 +83,8 @@ class EmbeddedEngine:
         frontend.loop.remove_reader(self._pipe.fileno())
         words = LastWords(repr(running.exception()), "crash") if running.done() else self._pool.read()
         frontend.receive(Roster("stopping", [], words.reason if isinstance(words, LastWords) else ""), "")
-        while frontend.generations:
-            await asyncio.sleep(0.01)
+        with self._gate:
+            self._open, calls = False, list(self._calls)
+        await asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)
         frontend.vetter.close()
         frontend.supervisor.close()

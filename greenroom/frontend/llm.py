@@ -13,7 +13,7 @@ import rich.progress
 from rich.console import Console
 
 from greenroom.config import EngineConfig
-from greenroom.errors import RequestError, UnavailableError, checked
+from greenroom.errors import RequestError, checked
 from greenroom.frontend.chats import Chat
 from greenroom.frontend.embedded import EmbeddedEngine
 from greenroom.frontend.generation import Delta, Generation
@@ -53,8 +53,8 @@ class LLM:
 
     def __init__(self, model: Any, **settings: Any) -> None:
         self._config = EngineConfig.of({"model": model, **settings})
-        engine = EmbeddedEngine(self._config)
-        self._frontend, self._close = engine.frontend, weakref.finalize(self, engine.close)
+        self._engine = EmbeddedEngine(self._config)
+        self._frontend, self._close = self._engine.frontend, weakref.finalize(self, self._engine.close)
         self._request_ids = itertools.count()
 
     def generate(
@@ -212,16 +212,10 @@ class LLM:
             progress.advance(bar, len(generation.request.prompts))
             return finish(generation, deltas)
 
-        if self._frontend.loop.is_closed():
-            raise UnavailableError(self._frontend.roster.stop_reason)
         columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
         with rich.progress.Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
             bar = progress.add_task(label, total=sum(len(request.prompts) for request in requests))
-            future = asyncio.run_coroutine_threadsafe(self._run_all(requests, finish_one), self._frontend.loop)
-            try:
-                return future.result()
-            finally:
-                future.cancel()  # on Ctrl-C
+            return self._engine.call(lambda: self._run_all(requests, finish_one))
 
     async def _run_all(self, requests: list[Request], finish: Callable[[Generation, list[Delta]], T]) -> list[T]:
         async def work() -> None:

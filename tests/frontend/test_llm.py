@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -84,13 +85,19 @@ def test_bad_settings_name_the_cause(tmp_path):
         LLM(tmp_path)
 
 
-def test_a_lost_supervisor_is_an_error_and_not_a_hang(tiny_model):
+def test_a_lost_supervisor_is_an_error_and_not_a_hang(tiny_model, monkeypatch):
+    def hand_over_late(*arguments, hand_over=asyncio.run_coroutine_threadsafe):
+        supervisor.kill()
+        time.sleep(1)  # long enough for the loop to learn of it, and to end if it may
+        return hand_over(*arguments)
+
     before = set(psutil.Process().children())
     with LLM(tiny_model) as llm:
         (supervisor,) = set(psutil.Process().children()) - before
-        supervisor.kill()
-        with pytest.raises(GreenroomError, match="shut down"):
-            llm.generate("Hi", SamplingParams(max_tokens=30000, ignore_eos=True))
+        monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", hand_over_late)
+        for _ in range(2):
+            with pytest.raises(GreenroomError, match="shut down"):
+                llm.generate("Hi", SamplingParams(max_tokens=30000, ignore_eos=True))
 
 
 SCRIPT = """
