@@ -19,7 +19,7 @@ import pkgutil
 import select
 import signal
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +39,7 @@ STATUS_LOST = 255  # what multiprocessing reports once the fork server itself is
 CHILD_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",  # a file in the working directory must not stand in for a library
     "OPENBLAS_NUM_THREADS": "1",  # threads do not survive a fork
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # nor does CUDA, which a library starts by asking whether there is a GPU
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
@@ -123,7 +124,8 @@ class Child:
         return code
 
 
-def prepare_fork_server(entries: Iterable[str]) -> None:
+@contextlib.contextmanager
+def preparing_to_fork(entries: Iterable[str]) -> Iterator[None]:
     # A signal to the whole process group is the supervisor's to act on. The children inherit this.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -132,6 +134,7 @@ def prepare_fork_server(entries: Iterable[str]) -> None:
     gc.disable()
     for entry in entries:
         importlib.import_module(entry.partition(":")[0])
+    yield
     gc.freeze()  # a collection would write to every shared page
     gc.enable()
 

@@ -1,5 +1,8 @@
 """Choosing and sizing GPUs, with torch's answers about them made up."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 from greenroom.actors.gpus import find_gpus
 from greenroom.actors.machine import Topology
 from greenroom.actors.placement import plan_placement
+from greenroom.actors.process import CHILD_ENVIRONMENT
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.frontend import capacity, inspector
@@ -78,3 +82,15 @@ def test_running_out_of_memory_at_the_start_names_the_flags(cards, tiny_model, m
     monkeypatch.setattr(start, "warm_up", warm_up)
     with pytest.raises(ConfigError, match="lower --max-num-batched-tokens"):
         inspector.inspect_model(EngineConfig(model=str(tiny_model)))
+
+
+PRELOAD = """
+import os, torch
+torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = lambda: os._exit(1)
+import greenroom.cli.preload
+print(len(os.listdir("/proc/self/task")))
+"""
+
+
+def test_the_fork_server_touches_no_device_and_starts_no_thread():
+    assert subprocess.check_output([sys.executable, "-c", PRELOAD], env=os.environ | CHILD_ENVIRONMENT) == b"1\n"
