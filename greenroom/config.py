@@ -255,6 +255,15 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
             raise ConfigError("--prefill-ranks needs the kv_role kv_both")
 
     @property
+    def offline_window(self) -> int:
+        """Sequences that keep every rank's queue filled. The rest are routed as ranks get through their share."""
+        return 2 * self.max_num_seqs * self.data_parallel_size
+
+    @property
+    def host_store_bytes(self) -> int:
+        return int((self.kv_offloading_size or 0) * 2**30)
+
+    @property
     def has_store(self) -> bool:
         return bool(self.kv_offloading_size or self.kv_transfer_config)
 

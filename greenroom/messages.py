@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from greenroom.config import Speculation
+from greenroom.errors import ConfigError, GreenroomError, PeerGoneError
 from greenroom.sampling import SamplingParams
 
 Role = Literal["api", "coordinator", "engine", "worker", "inspector", "placer"]
@@ -160,6 +161,12 @@ class Refusal(Tagged):
 class LastWords(Tagged):
     reason: str
     kind: Literal["config", "peer", "crash"]
+
+    @classmethod
+    def of(cls, error: GreenroomError) -> "LastWords":
+        if isinstance(error, ConfigError):
+            return cls(str(error), "config")
+        return cls(str(error), "peer" if isinstance(error, PeerGoneError) else "crash")
 
 
 class Started(Tagged):

@@ -54,7 +54,8 @@ class Chaos:
     def strike_during_start(self) -> None:
         def workers() -> list[psutil.Process]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                return [process for process in self.server.tree() if "worker" in " ".join(process.cmdline()[:2])]
+                titled = [process for process in self.server.tree() if "worker" in " ".join(process.cmdline()[:2])]
+                return [process for process in titled if process.parent() not in titled]
             return []
 
         victim = self.rng.choice(wait_for(workers))
@@ -83,9 +84,8 @@ class Chaos:
     def strike_draining_rank(self, pool: ThreadPoolExecutor) -> None:
         restart = pool.submit(self.server.call, "/admin/restart", {}, {"Authorization": f"Bearer {ADMIN_KEY}"})
         wait_for(lambda: self.server.actors()["worker", 0]["state"] != "ready" or restart.done())
-        with contextlib.suppress(ProcessLookupError):
-            self.server.signal("worker", 0, signal.SIGKILL)
-            self.report.faults["SIGKILL during a rolling restart"] += 1
+        self.server.signal("worker", 0, signal.SIGKILL)
+        self.report.faults["SIGKILL during a rolling restart"] += 1
         if (outcome := restart.result())[0] != 200:
             self.report.problems.append(f"The rolling restart failed: {outcome}")
 

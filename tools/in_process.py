@@ -10,7 +10,7 @@ from torch import Tensor
 from greenroom.config import EngineConfig
 from greenroom.engine.scheduler import Scheduler
 from greenroom.engine.speculation import Speculator
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.messages import Attempt, Logprobs, Submit
 from greenroom.models.team import Team

@@ -112,20 +112,26 @@ class LiveServer:
         return [top, *top.children(recursive=True)]
 
     def signal(self, role: str, rank: int, number: int, place: int = 0) -> int:
-        pid = wait_for(lambda: self.actors(place)[role, rank]["pid"])
-        process = psutil.Process(pid)
-        process.send_signal(number)
+        def send() -> psutil.Process | None:
+            pid = self.actors(place)[role, rank]["pid"]
+            with contextlib.suppress(psutil.NoSuchProcess):  # the API server that answered has yet to hear of it
+                if pid and is_running(process := psutil.Process(pid)):
+                    process.send_signal(number)
+                    return process
+            return None
+
+        process: Any = wait_for(send)
         # A signal takes time to land, and an API server might take the caller's next connection meanwhile.
         if number == signal.SIGKILL:
             wait_for(lambda: not is_running(process))
         elif number == signal.SIGSTOP:
             wait_for(lambda: not is_running(process) or process.status() == psutil.STATUS_STOPPED)
-        return pid
+        return process.pid
 
     def wait_until_back(self, role: str, rank: int, old_pid: int, place: int = 0) -> None:
         def is_back() -> bool:
             actor = self.actors(place)[role, rank]
-            return actor["pid"] != old_pid and actor["state"] == "ready"
+            return actor["pid"] not in (old_pid, None) and actor["state"] == "ready"
 
         wait_for(is_back)
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from greenroom.cli.flags import add_settings
 from greenroom.config import EngineConfig
-from greenroom.frontend.inspector import inspect_model
 from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Batch
 from greenroom.models.loading import load_model

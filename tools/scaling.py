@@ -1,11 +1,16 @@
-"""Times each interface and feature at a usual size and at ten times that, on a model too small to hide their work."""
+"""Times each interface and feature at a usual size and at ten times that, on a model too small to hide their work.
+
+Words on the command line choose the rows that contain them all.
+"""
 
 import json
 import random
+import statistics
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,25 +21,42 @@ from transformers import AutoTokenizer, LlamaConfig
 
 from greenroom import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from greenroom.bench.prompts import WORDS
+from greenroom.config import flag
 from tools.live_server import COMMAND, LiveServer
 from tools.random_models import write_adapter
 
-REQUESTS, OUTPUT, TURNS = 100, 24, 40
-REGEX = {"regex": "([a-z]+ ){9000}"}
-FEATURES: dict[str, dict[str, Any]] = {
-    "plain": {"ignore_eos": True},
-    "grammar": {"structured_outputs": REGEX},
-    "adapter": {"ignore_eos": True, "model": "adapter"},
-    "stop strings, penalties": {"ignore_eos": True, "stop": ["no such text"], "repetition_penalty": 1.1},
-}
-ROUTES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+Json = dict[str, Any]
 Job = list[tuple[list[dict[str, str]], int]]  # chats, and their output tokens
+Runner = Callable[[Json, Job], None]
+
+REQUESTS, OUTPUT, TURNS, TEXTS_TOGETHER = 100, 24, 40, 32
+REGEX = {"regex": "([a-z]+ ){9000}"}
+PLAIN = {"ignore_eos": True}
+FEATURES: dict[str, Json] = {
+    "plain": PLAIN,
+    "grammar": {"structured_outputs": REGEX},
+    "adapter": PLAIN | {"model": "adapter"},
+    "stops, penalties": PLAIN | {"stop": ["no such text"], "repetition_penalty": 1.1},
+    "logprobs": PLAIN | {"logprobs": 5},
+    "choices": PLAIN | {"n": 2},
+}
+# These act below the interfaces, so one dialect stands for all.
+ENGINES: dict[str, Json] = {
+    "int4": {"quantization": "int4"},
+    "two ranks": {"data_parallel_size": 2},
+    "pipeline": {"pipeline_parallel_size": 2},
+    "KV store": {"kv_offloading_size": 0.25},
+}
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+NOT_OFFERED = {RESPONSES: ["choices"], MESSAGES: ["choices", "logprobs"]}
+VECTOR_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify", "score": "/v1/rerank"}
 rng = random.Random(0)
 
 
-def write_model(folder: Path) -> None:
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaConfig(vocab_size=49152, max_position_embeddings=16384, **sizes).save_pretrained(folder)
+def write_model(folder: Path, architecture: str) -> None:
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    head = {"architectures": [architecture], "num_labels": 1}
+    LlamaConfig(vocab_size=49152, max_position_embeddings=16384, **sizes, **head).save_pretrained(folder)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
     write_adapter(folder, 64)
 
@@ -44,45 +66,54 @@ def chat(turns: int) -> list[dict[str, str]]:
     return [{"role": role, "content": " ".join(rng.choices(WORDS, k=12))} for role in roles[: turns | 1]]
 
 
+def text_of(messages: list[dict[str, str]]) -> str:
+    return " ".join(one["content"] for one in messages)
+
+
 JOBS: dict[str, Callable[[int], Job]] = {
     "many": lambda scale: [(chat(3), OUTPUT) for _ in range(REQUESTS * scale)],
     "long": lambda scale: [(chat(TURNS * scale), 4 * OUTPUT * scale)],
 }
+VECTOR_JOBS: dict[str, Callable[[int], Job]] = {
+    "many": lambda scale: JOBS["many"](10 * scale),
+    "long": lambda scale: [(chat(3 * scale), 0) for _ in range(2 * REQUESTS)],
+}
 
 
-def body_of(route: str, messages: list[dict[str, str]], tokens: int) -> dict[str, Any]:
-    if route == "/v1/responses":
-        return {"input": messages, "max_output_tokens": tokens}
-    given = {"prompt": " ".join(one["content"] for one in messages)} if route == ROUTES[0] else {"messages": messages}
-    return given | {"max_tokens": tokens}
+def bodies_of(route: str, feature: Json, job: Job) -> list[Json]:
+    if route in VECTOR_ROUTES.values():
+        texts = [text_of(messages) for messages, _ in job]
+        groups = (texts[at : at + TEXTS_TOGETHER] for at in range(0, len(texts), TEXTS_TOGETHER))
+        return [{"query": "rivers", "documents": some} if "rerank" in route else {"input": some} for some in groups]
+    if route != COMPLETIONS and "logprobs" in feature:
+        feature = feature | {"logprobs": True, "top_logprobs": feature["logprobs"]}
+    if route == RESPONSES:
+        return [feature | {"input": messages, "max_output_tokens": tokens} for messages, tokens in job]
+    if route == COMPLETIONS:
+        return [feature | {"prompt": text_of(messages), "max_tokens": tokens} for messages, tokens in job]
+    return [feature | {"messages": messages, "max_tokens": tokens} for messages, tokens in job]
 
 
-def over_http(server: LiveServer, route: str, feature: dict[str, Any], job: Job) -> None:
-    def ask(request: tuple[list[dict[str, str]], int]) -> None:
-        with server.open(route, body_of(route, *request) | feature | {"stream": True}) as reply:
+def over_http(server: LiveServer, route: str, feature: Json, job: Job) -> None:
+    def ask(body: Json) -> None:
+        with server.open(route, body | {"stream": True}) as reply:
             if reply.status != 200 or b'"error":{' in reply.read():
                 raise RuntimeError(f"{route} failed: {reply.status} {reply.read()!r}")
 
     with ThreadPoolExecutor(32) as clients:
-        list(clients.map(ask, job))
+        list(clients.map(ask, bodies_of(route, feature, job)))
 
 
-def as_batch(server: LiveServer, feature: dict[str, Any], job: Job) -> None:
+def as_batch(server: LiveServer, route: str, feature: Json, job: Job) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        lines = (
-            {"custom_id": str(key), "url": ROUTES[1], "body": body_of(ROUTES[1], *one) | feature}
-            for key, one in enumerate(job)
-        )
-        Path(folder, "in").write_text("\n".join(map(json.dumps, lines)))
-        subprocess.run(
-            [*COMMAND, "run-batch", "--url", server.url, "-i", "in", "-o", "out"],
-            cwd=folder,
-            check=True,
-            capture_output=True,
-        )
+        bodies = enumerate(bodies_of(route, feature, job))
+        lines = (json.dumps({"custom_id": str(key), "url": route, "body": body}) for key, body in bodies)
+        Path(folder, "in").write_text("\n".join(lines))
+        command = [*COMMAND, "run-batch", "--url", server.url, "-i", "in", "-o", "out"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
-def offline(llm: LLM, feature: dict[str, Any], job: Job) -> None:
+def chat_offline(llm: LLM, feature: Json, job: Job) -> None:
     fields = {name: value for name, value in feature.items() if name != "model"}
     if "structured_outputs" in fields:
         fields["structured_outputs"] = StructuredOutputsParams(**REGEX)
@@ -91,33 +122,71 @@ def offline(llm: LLM, feature: dict[str, Any], job: Job) -> None:
     llm.chat([messages for messages, _ in job], params, use_tqdm=False, lora_request=adapter)
 
 
-def measure(title: str, run: Callable[[dict[str, Any], Job], None]) -> None:
+def pool_offline(llm: LLM, task: str, _: Json, job: Job) -> None:
+    getattr(llm, task)(*["rivers"] * (task == "score"), [text_of(messages) for messages, _ in job], use_tqdm=False)
+
+
+def is_chosen(*names: str) -> bool:
+    return all(word in " ".join(names) for word in sys.argv[1:])
+
+
+def measure(interface: str, title: str, run: Runner, feature: Json, jobs: dict[str, Callable[[int], Job]]) -> None:
     def memory() -> int:
         return sum(one.memory_full_info().pss for one in (psutil.Process(), *psutil.Process().children(True))) >> 20
 
-    for feature in FEATURES:
-        run(FEATURES[feature], JOBS["many"](1))
-        cells, before = [], memory()
-        for kind, make in JOBS.items():
-            seconds = []
-            for job in (make(1), make(10)):
-                started = time.perf_counter()
-                run(FEATURES[feature], job)
-                seconds.append(time.perf_counter() - started)
-            cells.append(f"{kind} {seconds[0]:.2f} s, {seconds[1]:.2f} s ({seconds[1] / seconds[0]:.1f}x)")
-        print(f"{title:21} {feature:24}", *(f"{cell:32}" for cell in cells), f"{memory() - before:+} MiB", flush=True)
+    def seconds(job: Job) -> float:
+        started = time.perf_counter()
+        run(feature, job)
+        return time.perf_counter() - started
+
+    if not is_chosen(interface, title):
+        return
+    run(feature, jobs["many"](1))
+    cells, before = [], memory()
+    for kind, make in jobs.items():
+        usual, tenfold = statistics.mean(seconds(make(1)) for _ in range(3)), seconds(make(10))
+        cells.append(f"{kind} {usual:.2f} s, {tenfold:.2f} s ({tenfold / usual:.1f}x)")
+    print(f"{interface:21} {title:17}", *(f"{cell:32}" for cell in cells), f"{memory() - before:+} MiB", flush=True)
+
+
+def serve(model: Path, settings: Json) -> LiveServer:
+    given = ((flag(name), *(value if isinstance(value, list) else [str(value)])) for name, value in settings.items())
+    return LiveServer(model, *(word for words in given for word in words))
+
+
+def generation(model: Path, settings: Json, features: dict[str, Json], routes: Iterable[str]) -> None:
+    with serve(model, settings) as server:
+        for title, feature in features.items():
+            for route in routes:
+                if title not in NOT_OFFERED.get(route, ()):
+                    measure(route, title, partial(over_http, server, route), feature, JOBS)
+            measure("run-batch", title, partial(as_batch, server, CHAT), feature, JOBS)
+    with LLM(model, log_level="warning", **settings) as llm:
+        for title, feature in features.items():
+            measure("LLM", title, partial(chat_offline, llm), feature, JOBS)
+
+
+def pooling(model: Path, settings: Json, tasks: list[str]) -> None:
+    with serve(model, settings) as server:
+        for task, route in ((task, VECTOR_ROUTES[task]) for task in tasks):
+            measure(route, task, partial(over_http, server, route), {}, VECTOR_JOBS)
+            measure("run-batch", task, partial(as_batch, server, route), {}, VECTOR_JOBS)
+    with LLM(model, log_level="warning", **settings) as llm:
+        for task in tasks:
+            measure("LLM", task, partial(pool_offline, llm, task), {}, VECTOR_JOBS)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
-        flags = "--load-format", "dummy", "--lora-modules", f"adapter={folder}", "--kv-cache-memory-bytes", "32M"
-        with LiveServer(folder, *flags) as server:
-            for route in ROUTES:
-                measure(route, partial(over_http, server, route))
-            measure("run-batch", partial(as_batch, server))
-        with LLM(folder, load_format="dummy", lora_modules=[f"adapter={folder}"], kv_cache_memory_bytes="32M") as llm:
-            measure("LLM", partial(offline, llm))
+        model, base = Path(folder), {"load_format": "dummy", "kv_cache_memory_bytes": "64M"}
+        write_model(model, "LlamaForCausalLM")
+        adapters = {"lora_modules": [f"adapter={folder}"]}
+        generation(model, base | adapters, FEATURES, [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+        for title, settings in ENGINES.items():
+            generation(model, base | settings, {title: PLAIN}, [CHAT])
+        pooling(model, base | {"runner": "pooling"}, ["embed"])
+        write_model(model, "LlamaForSequenceClassification")
+        pooling(model, base, ["classify", "score"])
 
 
 if __name__ == "__main__":

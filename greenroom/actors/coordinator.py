@@ -53,7 +53,7 @@ class Coordinator(Actor):
                 self._sleepers.add(sender)
                 if (message.life, message.wave) > (self._wake.life, self._wake.wave):
                     self._wake = message
-                    self._sleepers = {name for name in self._sleepers if self._mailbox.send(message, name)}
+                    self._sleepers = self._mailbox.send_to_all(message, self._sleepers)
                 elif message != self._wake:
                     self._mailbox.send(self._wake, sender)
             case _:
@@ -65,4 +65,4 @@ class Coordinator(Actor):
 
     def _relay(self) -> None:
         reports, self._unsent = Reports(self._unsent), []
-        self._subscribers = {name for name in self._subscribers if self._mailbox.send(reports, name)}
+        self._subscribers = self._mailbox.send_to_all(reports, self._subscribers)

@@ -44,11 +44,19 @@ class Mailbox:
 
     def send(self, message: Message, to: str = "") -> bool:
         """False if there is no connection."""
+        return self._send(_encode(message), to)
+
+    def send_to_all(self, message: Message, names: set[str]) -> set[str]:
+        """Returns those that are connected."""
+        data = _encode(message)
+        return {name for name in names if self._send(data, name)}
+
+    def _send(self, data: bytes, to: str) -> bool:
         self._drain_soon()  # the descriptor signals edges only, and a send can swallow one
         try:
             if to:
                 self.socket.send(to.encode(), MORE)
-            self.socket.send(_encode(message))
+            self.socket.send(data)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise

@@ -12,6 +12,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from greenroom.actors.mailbox import Mailbox, Receiver
 from greenroom.messages import Message
+from greenroom.urls import bracketed
 
 PING_MILLISECONDS, SILENT_MILLISECONDS = 1000, 3000
 RETRY_SECONDS = 0.25
@@ -53,7 +54,7 @@ class Network(NamedTuple):
 
 
 def tcp_address(host: str, port: int) -> str:
-    return f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}"
+    return f"tcp://{bracketed(host)}:{port or '*'}"
 
 
 class Link(Mailbox):

@@ -29,12 +29,13 @@ import uvloop
 from setproctitle import setproctitle
 
 from greenroom.actors.base import Context
-from greenroom.errors import ConfigError, GreenroomError, PeerGoneError
+from greenroom.errors import GreenroomError
 from greenroom.logs import log, start_logging
 from greenroom.messages import LastWords
 from greenroom.shm.segment import Descriptor
 
 PR_SET_PDEATHSIG = 1
+DYING_SECONDS = 10.0
 STATUS_LOST = 255  # what multiprocessing reports once the fork server itself is gone
 CHILD_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",  # a file in the working directory must not stand in for a library
@@ -92,6 +93,13 @@ class Child:
             self._verdict = self._verdict or verdict
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
+            asyncio.get_running_loop().call_later(DYING_SECONDS, self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        """A thread that is stuck in a device's driver outlasts SIGKILL, but it will run none of our code again."""
+        if self._lifeline.fileno() >= 0:
+            log.warning("Process %d is stuck in the kernel; going on without waiting for its end", self.pid)
+            self._lifeline.shutdown(socket.SHUT_RDWR)
 
     def cpu_seconds(self) -> float:
         with contextlib.suppress(psutil.Error):
@@ -168,10 +176,9 @@ def _die_with_peer(lifeline: Descriptor) -> None:
 
 
 def _last_words(error: BaseException) -> LastWords:
-    reason = " ".join(str(error).split())[:2000].encode(errors="replace").decode()
-    if isinstance(error, ConfigError):
-        return LastWords(reason, "config")
-    if isinstance(error, GreenroomError):
-        return LastWords(reason, "peer" if isinstance(error, PeerGoneError) else "crash")
-    log.error("Unexpected error", exc_info=error)
-    return LastWords(f"{type(error).__name__}: {reason}", "crash")
+    if not isinstance(error, GreenroomError):
+        log.error("Unexpected error", exc_info=error)
+        error = GreenroomError(f"{type(error).__name__}: {error}")
+    words = LastWords.of(error)
+    words.reason = " ".join(words.reason.split())[:2000].encode(errors="replace").decode()
+    return words

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +19,7 @@ from greenroom.actors.network import Network
 from greenroom.actors.nodes import Head, Joiner, Nodes
 from greenroom.actors.placement import plan_placement
 from greenroom.actors.process import Launcher
-from greenroom.actors.unit import Host, Unit
+from greenroom.actors.unit import Host, Member, Unit
 from greenroom.actors.units import ApiUnit, Door, LoneActor, Rank
 from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
@@ -59,7 +59,7 @@ class Supervisor:
         self._host = Host(config, directory, entries, Launcher(preload), self.announce)
         self._mailbox = Mailbox.local(directory, SUPERVISOR, self._receive)
         self._topology = read_topology(most_cpus=config.num_cpus)
-        self._store = new_segment("kv", int(config.kv_offloading_size * 2**30)) if config.kv_offloading_size else None
+        self._store = new_segment("kv", config.host_store_bytes) if config.kv_offloading_size else None
         self._weights = defaultdict[tuple[int, Seat], Descriptor](lambda: new_segment("weights"))
         self._board = Board.create(len(doors))
         self._nodes: Nodes | None = None
@@ -146,11 +146,12 @@ class Supervisor:
     def _receive(self, message: Message, sender: str) -> None:
         match message:
             case Heartbeat(ready, address):
+                member = self._host.members.get(sender)
                 if sender not in self._listeners:
                     self._listeners.add(sender)
                     self._mailbox.send(self._roster(), sender)
-                    self._send_placements()
-                if member := self._host.members.get(sender):
+                    self._send_placements([member] if member else [])
+                if member:
                     member.silent_ticks, member.address = 0, address
                     if ready and not member.ready:
                         member.unit.note_ready(member)
@@ -245,10 +246,10 @@ class Supervisor:
             who = f"rank {number}" if workers == 1 else "worker {}/{}".format(*divmod(number, workers))
             engine = placement.device if self._model.gpus else f"{placement.threads} threads"
             log.info("%s: NUMA node %d, CPUs %s, %s", who, placement.node, ",".join(map(str, placement.cpus)), engine)
-        self._send_placements()
+        self._send_placements(self._host.members.values())
 
-    def _send_placements(self) -> None:
-        for member in self._host.members.values():
+    def _send_placements(self, members: Iterable[Member]) -> None:
+        for member in members:
             if member.post.role == "worker" and isinstance(rank := member.unit, Rank):
                 self._mailbox.send(rank.placements[rank.number_of(member.post)], member.name)
 
@@ -273,7 +274,7 @@ class Supervisor:
 
     def _can_do_without(self, unit: Unit) -> bool:
         if type(unit) is LoneActor:  # among ranks in step, the coordinator has more to do than to help routing
-            return unit.title.startswith("coordinator") and self._config.ranks_in_step == 1
+            return unit.post.role == "coordinator" and self._config.ranks_in_step == 1
         serves_others = bool(self._nodes) and self._config.is_head and not any(door.ranks for door in self._doors)
         return self._any_left(type(unit)) or (type(unit) is Rank and serves_others)
 
@@ -337,4 +338,4 @@ class Supervisor:
             self._nodes.publish()
 
     def broadcast(self, message: Message) -> None:
-        self._listeners = {name for name in self._listeners if self._mailbox.send(message, name)}
+        self._listeners = self._mailbox.send_to_all(message, self._listeners)

@@ -20,10 +20,10 @@ RING_BYTES = 1 << 20
 class LoneActor(Unit):
     def __init__(self, host: Host, role: Role, index: int = 0, **arguments: Any) -> None:
         super().__init__(host, f"{role} {index}", index)
-        self._post = Post(role, index, arguments)
+        self.post = Post(role, index, arguments)
 
     def posts(self, handed_over: ExitStack) -> list[Post]:
-        return [self._post]
+        return [self.post]
 
 
 class Door(NamedTuple):

@@ -10,6 +10,7 @@ import msgspec
 
 from greenroom.bench.prompts import Body
 from greenroom.errors import GreenroomError
+from greenroom.urls import whole_url
 
 
 class Choice(msgspec.Struct):
@@ -49,7 +50,7 @@ class Trace:
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str, extra_body: Body) -> None:
         self._session, self._extra_body = session, extra_body
-        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        url = whole_url(url)
         self._base = url if re.search(r"/v\d", url.partition("://")[2]) else f"{url}/v1"
         self.model = ""
 

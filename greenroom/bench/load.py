@@ -12,6 +12,7 @@ from greenroom.bench.prompts import Job, make_jobs
 from greenroom.bench.results import Run, summarize
 from greenroom.bench.settings import BenchSettings
 from greenroom.errors import GreenroomError
+from greenroom.jobs import work_through
 
 REQUESTS_PER_CLIENT, SECONDS_OF_ARRIVALS = 4, 20
 WARM_UP = {"messages": [{"role": "user", "content": "Hello"}], "prompt": "Hello"}
@@ -31,16 +32,12 @@ async def run_load(
             if len(job) > 1:
                 history = [*(messages or ()), {"role": "assistant", "content": trace.text}]
 
-    async def work() -> None:
-        for job in queue:
-            await do(job)
-
     rng = random.Random(None if settings.seed is None else f"{settings.seed} {level}")
     count = (
         settings.requests or len(recorded) or level * (SECONDS_OF_ARRIVALS if settings.rate else REQUESTS_PER_CLIENT)
     )
     jobs, traces = make_jobs(settings, max(1, int(count)), recorded, rng), list[Trace]()
-    queue, total = iter(jobs), sum(map(len, jobs))
+    total = sum(map(len, jobs))
     async with _session(settings) as session:
         client = Client(session, url, settings.extra_body or {})
         client.model = settings.model or await client.find_model()
@@ -49,13 +46,14 @@ async def run_load(
             raise GreenroomError(f"{url} failed a first request: {error}")
         progress(0, total)
         started = due = time.perf_counter()
-        async with asyncio.TaskGroup() as group:
-            for job in jobs if settings.rate else ():
-                await asyncio.sleep(due - time.perf_counter())
-                group.create_task(do(job))
-                due += rng.expovariate(level)
-            for _ in range(0 if settings.rate else min(int(level), len(jobs))):
-                group.create_task(work())
+        if settings.rate:
+            async with asyncio.TaskGroup() as group:
+                for job in jobs:
+                    await asyncio.sleep(due - time.perf_counter())
+                    group.create_task(do(job))
+                    due += rng.expovariate(level)
+        else:
+            await work_through(jobs, do, int(level))
         load = f"{level:g}/s" if settings.rate else f"{min(level, len(jobs))} at once"
         return summarize(url, client.model, load, traces, time.perf_counter() - started)
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import aiohttp
 import msgspec
-import rich.progress
 import uvloop
-from rich.console import Console
 
 from greenroom.actors.embedded_pool import EmbeddedPool
 from greenroom.actors.machine import allow_most_files
 from greenroom.cli.batch_files import Line, Record, Results, read_batch
-from greenroom.cli.client import base_of, headers_for, reason_in
+from greenroom.cli.client import headers_for, reason_in
 from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, GreenroomError
+from greenroom.jobs import progress_bar, work_through
+from greenroom.urls import base_of
 
 REMOTE_WINDOW = 512  # requests at once
 PASSING = 429, 502, 503, 504  # statuses that are not the line's fault
@@ -39,7 +39,7 @@ def run_batch(
     try:
         if len(results.places) < len(ids):
             allow_most_files()
-            window = 2 * config.max_num_seqs * config.data_parallel_size if config else REMOTE_WINDOW
+            window = config.offline_window if config else REMOTE_WINDOW
             with _own_server(config, window) if config else contextlib.nullcontext() as socket:
                 lines = (line for line in read_batch(source) if line.id not in results.places)
                 client = Client(base_of(url or "localhost"), socket, key, results)
@@ -71,24 +71,15 @@ class Client:
         self._headers = headers_for(key)
 
     async def answer_all(self, lines: Iterator[Line], total: int, window: int) -> None:
-        async def work() -> None:
-            for line in lines:
-                self._results.add(await self._answer(session, line))
-                progress.advance(bar)
+        async def work(line: Line) -> None:
+            self._results.add(await self._answer(session, line))
+            advance(1)
 
         connector = aiohttp.UnixConnector(self._socket, limit=0) if self._socket else aiohttp.TCPConnector(limit=0)
-        columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
-        with rich.progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-            bar = progress.add_task("Answering", total=total, completed=len(self._results.places))
-            async with aiohttp.ClientSession(
-                connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout()
-            ) as session:
-                try:
-                    async with asyncio.TaskGroup() as group:
-                        for _ in range(min(window, total)):
-                            group.create_task(work())
-                except ExceptionGroup as errors:
-                    raise errors.exceptions[0] from None
+        session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout())
+        async with session:
+            with progress_bar("Answering", total, len(self._results.places)) as advance:
+                await work_through(lines, work, window)
 
     async def _answer(self, session: aiohttp.ClientSession, line: Line) -> Record:
         def failure(code: str, problem: str, response: dict[str, Any] | None) -> Record:

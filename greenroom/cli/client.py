@@ -11,12 +11,9 @@ from typing import Any
 import msgspec
 
 from greenroom.errors import GreenroomError, RequestError
+from greenroom.urls import base_of
 
 GET_SECONDS = 30
-
-
-def base_of(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
 def headers_for(key: str | None) -> dict[str, str]:

@@ -10,6 +10,7 @@ from greenroom.actors.units import Door
 from greenroom.config import LISTEN_BACKLOG, ServerConfig
 from greenroom.errors import ConfigError
 from greenroom.shm.segment import Descriptor
+from greenroom.urls import bracketed
 
 
 def open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
@@ -21,7 +22,7 @@ def open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
             urls.append(f"unix:{config.uds}")
         else:
             host, port = listener.getsockname()[:2]
-            urls.append(f"http{'s' if config.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{port}")
+            urls.append(f"http{'s' if config.ssl_certfile else ''}://{bracketed(host)}:{port}")
         return Door(Descriptor(listener.detach()), ranks, probes_only)
 
     _check_tls(config)

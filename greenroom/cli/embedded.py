@@ -14,7 +14,7 @@ from greenroom.actors.supervisor import Supervisor
 from greenroom.cli.doors import open_doors
 from greenroom.cli.pool import run_pool
 from greenroom.config import EngineConfig, ServerConfig
-from greenroom.errors import ConfigError, GreenroomError
+from greenroom.errors import GreenroomError
 from greenroom.messages import LastWords, Started
 
 
@@ -24,7 +24,7 @@ def main(pipe: Connection, kind: type[EngineConfig]) -> None:
             pipe.send_bytes(msgspec.msgpack.encode(message))
 
     def report(error: GreenroomError) -> None:
-        tell(LastWords(str(error), "config" if isinstance(error, ConfigError) else "crash"))
+        tell(LastWords.of(error))
 
     async def run(supervisor: Supervisor, directory: str) -> None:
         def stop() -> None:

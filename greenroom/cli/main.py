@@ -14,6 +14,7 @@ from greenroom.cli.flags import ALWAYS_ON, add_settings, suggestion
 from greenroom.cli.sources import read_config, secret, take_json_keys
 from greenroom.config import EngineConfig, ServerConfig, Settings
 from greenroom.errors import ConfigError, GreenroomError
+from greenroom.urls import bracketed
 
 # They are imported as needed, so that --help and mistakes are answered at once.
 COMMANDS = {
@@ -94,9 +95,9 @@ def read_command(words: list[str]) -> tuple[str, dict[str, Any]]:
         return command, {"urls": given.pop("urls"), "settings": BenchSettings.of(given)}
     if command not in CONFIGS:
         url, host, port = (given.pop(name) for name in ("url", "host", "port"))
-        host = f"[{host}]" if ":" in host else host
         key_name = "api_key" if "api_key" in given else "admin_key"
-        return command, {"url": url or f"http://{host}:{port}", "key": given.pop(key_name) or secret(key_name)} | given
+        url = url or f"http://{bracketed(host)}:{port}"
+        return command, {"url": url, "key": given.pop(key_name) or secret(key_name)} | given
     own = {name: given.pop(name) for name in ("input_file", "output_file", "url") if name in given}
     if own.get("url"):
         if given["positional_model"] or given["config"] or keys or len(given) > 3:

@@ -17,8 +17,8 @@ from greenroom.logs import start_logging
 from greenroom.messages import Role
 
 ENTRIES: dict[Role, str] = {
-    "inspector": "greenroom.frontend.inspector:Inspector",
-    "api": "greenroom.http.server:ApiServer",
+    "inspector": "greenroom.inspection.inspector:Inspector",
+    "api": "greenroom.http.listener:Listener",
     "coordinator": "greenroom.actors.coordinator:Coordinator",
     "engine": "greenroom.actors.core:EngineCore",
     "placer": "greenroom.actors.placer:Placer",

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 import msgspec
 import safetensors.torch
 
-from greenroom.config import EngineConfig
+from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import ConfigError, RequestError
 from greenroom.messages import ModelInfo
 from greenroom.models.peft import read_adapter
@@ -31,6 +31,7 @@ class Module(msgspec.Struct):
 class AdapterShelf:
     def __init__(self, config: EngineConfig, model: ModelInfo) -> None:
         self._folder, self._config, self._model = Path(model.adapter_folder), config, model
+        self._sweep_due = 0.0
 
     def names(self) -> list[str]:
         return sorted(unquote(link.stem) for link in self._folder.glob("*.name"))
@@ -52,7 +53,6 @@ class AdapterShelf:
             data = safetensors.torch.save(read_adapter(path, self._model.adaptable, self._config.max_lora_rank))
         except ConfigError as error:
             raise RequestError(str(error), "lora_path") from None
-        self._sweep()
         copy = self._folder / f"{hashlib.sha256(data).hexdigest()}.safetensors"
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             Path(scratch, "new").write_bytes(data)
@@ -61,11 +61,12 @@ class AdapterShelf:
     def load(self, name: str, path: str, replace: bool = False) -> None:
         """Requests that are running keep the weights that they began with."""
         self._check_one_node()
+        self._sweep()
         self._load(name, path, replace)
 
     def _load(self, name: str, path: str, replace: bool = False) -> None:
         link = self._link(name)
-        if name in getattr(self._config, "model_names", ()):
+        if isinstance(self._config, ServerConfig) and name in self._config.model_names:
             raise RequestError(f"`{name}` is the name of the base model", "lora_name")
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
             (new := Path(scratch, "new")).symlink_to(self._copy(path))
@@ -109,6 +110,9 @@ class AdapterShelf:
         return self._folder / f"{quoted}.name"
 
     def _sweep(self) -> None:
+        if time.monotonic() < self._sweep_due:
+            return
+        self._sweep_due = time.monotonic() + UNUSED_SECONDS / 10
         for name in self.names():
             self.find(name)
         for copy in self._folder.glob("*.safetensors"):

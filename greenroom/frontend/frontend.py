@@ -16,6 +16,7 @@ import numpy as np
 from greenroom.actors.base import Actor, Context
 from greenroom.actors.board import FAILOVERS, Board
 from greenroom.actors.mailbox import Mailbox
+from greenroom.config import EngineConfig
 from greenroom.errors import PoisonError, RequestError, UnavailableError
 from greenroom.frontend.accounting import count_ending, count_tokens
 from greenroom.frontend.adapters import AdapterShelf
@@ -23,7 +24,7 @@ from greenroom.frontend.generation import Choice, Generation
 from greenroom.frontend.requests import Request, RequestMaker
 from greenroom.frontend.routing import Router
 from greenroom.frontend.tokenizer import Tokenizer
-from greenroom.frontend.vetting import Setup, Vetter
+from greenroom.frontend.vetting import Vetter
 from greenroom.messages import (
     Abort,
     ActorStatus,
@@ -39,6 +40,7 @@ from greenroom.messages import (
     Submit,
     Subscribe,
 )
+from greenroom.runner.grammars import setup_of
 
 KEEP_ALIVE_SECONDS = 2.0
 UNREACHABLE_TICKS = 10
@@ -48,6 +50,11 @@ VERDICT_SECONDS = 1.5  # after a link breaks, for word of a death and of the req
 CRASH_STRIKES, SUSPECT_STRIKES, FATAL_STRIKES = 6, 2, 12
 MOST_LONE_CRASHES = 2  # even with progress between them
 MOST_LOSSES = 24  # of its rank with no progress, for a request that kills one outside any step
+
+
+def seed_source(config: EngineConfig, name: str) -> random.Random:
+    """The same in each run, but different for each node, front end and restart."""
+    return random.Random(f"{config.seed} {config.local_ranks.start} {name.partition('@')[0]}")
 
 
 @dataclass(slots=True)
@@ -68,7 +75,7 @@ class Frontend(Actor):
         self.tokenizer = Tokenizer(model.tokenizer_folder)
         self.requests = RequestMaker(self.config, model, self.tokenizer)
         self.adapters = AdapterShelf(self.config, model)
-        self.vetter = Vetter(self._grammar_setup)
+        self.vetter = Vetter(partial(setup_of, self.tokenizer.backend, model))
         self.started = asyncio.Event()
         self.generations: set[Generation] = set()
         self.router = Router(board, context.index, self.config.block_size)
@@ -77,7 +84,7 @@ class Frontend(Actor):
         self._usable: dict[int, Engine] = {}
         self._decoding = self._prefilling = np.zeros(0, int)  # ranks to choose from
         self._unplaced: dict[Choice, float] = {}  # since when
-        self._seeds = random.Random(f"{self.config.seed} {context.name.partition('@')[0]}")
+        self._seeds = seed_source(self.config, context.name)
         self._ids = itertools.count(secrets.randbits(62))  # unique across front ends and their restarts
 
     async def vet(self, request: Request) -> None:
@@ -198,7 +205,7 @@ class Frontend(Actor):
             self._place([choice])
             return
         if not before:
-            choice.cached_tokens, choice.admitted_at = output.cached_tokens, generation.arrived_at + output.queued
+            choice.note_admission(output)
         choice.extend(output)
         choice.strikes = choice.losses = 0
         count_tokens(engine.cells, choice, before, now)
@@ -308,10 +315,6 @@ class Frontend(Actor):
         self.board.in_flight[self.context.index, engine.rank] = len(engine.choices)
         if tell:
             engine.mailbox.send(Abort(keys))
-
-    def _grammar_setup(self) -> Setup:
-        backend = self.tokenizer.backend
-        return backend.to_str(), max(self.model.vocab_size, backend.get_vocab_size()), self.model.eos_ids
 
     def _pinned_rank(self, request: Request) -> int | None:
         """A client counts from the first rank that this front end serves."""

@@ -35,12 +35,16 @@ class Delta:
     first: bool
     tokens: list[int]
     scored: list[Scored] | None
-    text: str = ""
+    pieces: list[str]
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     extra: Extra | None = None
     parsed: list[Part] | None = None
     called: bool = False  # it has ended, with whole tool calls
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
     @property
     def parts(self) -> list[Part]:
@@ -63,12 +67,17 @@ class Choice:
         self._parser, self._calls, self._unparted = request.parser and request.parser(), 0, list[Scored]()
         self._stops = StopScanner(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
 
+    def note_admission(self, output: Output) -> None:
+        if self.index % self._params.n == 0:  # a prompt counts once
+            self.generation.cached_tokens += output.cached_tokens - self.cached_tokens
+        self.cached_tokens, self.admitted_at = output.cached_tokens, self.generation.arrived_at + output.queued
+
     def extend(self, output: Output) -> None:
         """Take in the tokens that it does not have yet, up to a stop string."""
         delta = self.generation.unread.get(self.index)
         if delta is None:
             scored: list[Scored] | None = None if self._params.logprobs is None else []
-            delta = self.generation.unread[self.index] = Delta(self.index, self.prompt, not self.tokens, [], scored)
+            delta = self.generation.unread[self.index] = Delta(self.index, self.prompt, not self.tokens, [], scored, [])
             delta.extra = output.extra
         if self.generation.request.silent:
             self.finish_reason = delta.finish_reason = "length"
@@ -78,10 +87,11 @@ class Choice:
             finish = output.finish if position == len(output.tokens) - 1 else None
             self.tokens.append(token)
             delta.tokens.append(token)
+            self.generation.output_tokens += 1
             if delta.scored is not None and output.logprobs:
                 delta.scored.append(Scored(token, self._text_length, output.logprobs[position]))
             text, stop = self._text_of(token, finish)
-            delta.text += text
+            delta.pieces.append(text)
             if stop or finish:
                 self.finish_reason = delta.finish_reason = "stop" if stop else finish
                 asked_for = finish == "stop" and token in (self._params.stop_token_ids or ())
@@ -127,6 +137,8 @@ class Generation:
         self.choices: list[Choice] = []
         self.unread: dict[int, Delta] = {}
         self.unfinished = len(request.prompts) * request.params.n
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in request.prompts)
+        self.cached_tokens = self.output_tokens = 0
         self.error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -151,8 +163,4 @@ class Generation:
             self._waiter.set_result(None)
 
     def usage(self) -> tuple[int, int, int]:
-        """Prompt tokens, those of them that were cached, and output tokens. A prompt counts once."""
-        firsts = self.choices[:: self.request.params.n]
-        prompt_tokens = sum(len(choice.prompt.tokens) for choice in firsts)
-        output_tokens = sum(len(choice.tokens) for choice in self.choices)
-        return prompt_tokens, sum(choice.cached_tokens for choice in firsts), output_tokens
+        return self.prompt_tokens, self.cached_tokens, self.output_tokens

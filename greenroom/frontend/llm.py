@@ -1,6 +1,6 @@
 """The offline interface."""
 
-import asyncio
+import functools
 import itertools
 import os
 import weakref
@@ -9,8 +9,6 @@ from hashlib import sha256
 from typing import Any, Self, TypeVar
 
 import msgspec
-import rich.progress
-from rich.console import Console
 
 from greenroom.config import EngineConfig
 from greenroom.errors import RequestError, checked
@@ -26,7 +24,9 @@ from greenroom.frontend.outputs import (
     prompt_logprobs_of,
 )
 from greenroom.frontend.requests import Options, Request
-from greenroom.frontend.vectors import Task, VectorJob
+from greenroom.frontend.vectors import Task, VectorJob, check_pairs
+from greenroom.jobs import progress_bar, work_through
+from greenroom.models.hub import load_tokenizer
 from greenroom.sampling import LoRARequest, PoolingParams, SamplingParams
 
 T = TypeVar("T")
@@ -132,8 +132,7 @@ class LLM:
         """Score each document against one query, or against its own. Each result has `outputs.score`."""
         own, maker, jobs = _pooling_params(pooling_params, params), self._frontend.requests, []
         firsts, seconds = (checked([one] if isinstance(one, str) else one, list[str]) for one in (queries, documents))
-        if len(firsts) not in (1, len(seconds)):
-            raise RequestError(f"There must be one query, or one for each of the {len(seconds)} documents")
+        check_pairs(firsts, seconds, "documents")
         for at in range(0, len(seconds), POOLED_TOGETHER):
             job, part = VectorJob(maker, "score", own, Options()), slice(at, at + POOLED_TOGETHER)
             jobs.append((job, job.score_request(firsts[part] if firsts[1:] else firsts, seconds[part], "documents")))
@@ -145,7 +144,12 @@ class LLM:
         ]
 
     def get_tokenizer(self) -> Any:
-        return self._frontend.tokenizer.pretrained
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """Not the engine's own, since transformers leaves a call's truncation and padding switched on."""
+        return load_tokenizer(self._frontend.model.tokenizer_folder)
 
     def close(self) -> None:
         """Stop the engine now, rather than when this object or its process goes."""
@@ -209,31 +213,21 @@ class LLM:
         self, requests: list[Request], finish: Callable[[Generation, list[Delta]], T], label: str, show: bool
     ) -> list[T]:
         def finish_one(generation: Generation, deltas: list[Delta]) -> T:
-            progress.advance(bar, len(generation.request.prompts))
+            advance(len(generation.request.prompts))
             return finish(generation, deltas)
 
-        columns = *rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn()
-        with rich.progress.Progress(*columns, console=Console(stderr=True), disable=not show) as progress:
-            bar = progress.add_task(label, total=sum(len(request.prompts) for request in requests))
+        with progress_bar(label, sum(len(request.prompts) for request in requests), show=show) as advance:
             return self._engine.call(lambda: self._run_all(requests, finish_one))
 
     async def _run_all(self, requests: list[Request], finish: Callable[[Generation, list[Delta]], T]) -> list[T]:
-        async def work() -> None:
-            for index in queue:
-                with self._frontend.generate(requests[index], streamed=False) as generation:
-                    outputs[index] = finish(generation, await generation.read())
+        async def work(index: int) -> None:
+            with self._frontend.generate(requests[index], streamed=False) as generation:
+                outputs[index] = finish(generation, await generation.read())
 
         for request in requests:
             await self._frontend.vet(request)
-        queue = iter(sorted(range(len(requests)), key=lambda index: requests[index].options.priority))
-        # Enough to keep every rank's queue filled; the rest are routed as ranks get through their share.
-        window, outputs = 2 * self._config.max_num_seqs * self._config.data_parallel_size, dict[int, T]()
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in requests[: 1 + window // len(requests[0].prompts) if requests else 0]:
-                    group.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        order, outputs = sorted(range(len(requests)), key=lambda at: requests[at].options.priority), dict[int, T]()
+        await work_through(order, work, 1 + self._config.offline_window // len(requests[0].prompts) if requests else 0)
         return [outputs[index] for index in range(len(requests))]
 
 

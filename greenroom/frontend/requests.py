@@ -263,10 +263,10 @@ def _check_size(value: Any, field: str) -> None:
         raise RequestError(f"`{field}` is larger than {MAX_SCHEMA_BYTES >> 20} MiB", field)
 
 
-def _structure_of(wish: StructuredOutputsParams | None, field: str = "structured_outputs") -> Structure | None:
+def _structure_of(wish: StructuredOutputsParams | None) -> Structure | None:
     if wish is None:
         return None
-    _check_size(wish, field)
+    _check_size(wish, field := "structured_outputs")
     given = {
         kind: spec for kind, spec in msgspec.structs.asdict(wish).items() if spec is not None and spec is not False
     }

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Encoding, pre_tokenizers
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from greenroom.errors import ConfigError
+from greenroom.models.hub import load_tokenizer
 
 REPLACEMENT = "\ufffd"
 # Two noncharacters. Inside a control token's text they keep it from being that token, and then they are dropped.
@@ -21,13 +20,8 @@ BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 class Tokenizer:
     def __init__(self, folder: str) -> None:
-        try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend = backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # transformers has no one type for a missing or bad file
-            raise ConfigError(f"Cannot load a tokenizer from {folder}: {error}") from error
-        backend.no_truncation()
-        backend.no_padding()
+        self.pretrained = load_tokenizer(folder)
+        self.backend = backend = self.pretrained.backend_tokenizer
         steps = pre_tokenizers.Split(BREAKER, "removed"), backend.pre_tokenizer
         backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         added = backend.get_added_tokens_decoder()
@@ -35,6 +29,7 @@ class Tokenizer:
         self.special_ids = frozenset(key for key, token in added.items() if token.special)
         self.anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._cutting = threading.Lock()
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets go of the GIL.
@@ -52,8 +47,7 @@ class Tokenizer:
     def _cutter(self) -> Any:
         return copy.deepcopy(self.backend)
 
-    @functools.cache  # noqa: B019 (a tokenizer lives as long as its process)
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which need not be whole characters."""
         # After an anchor, because some decoders drop the space that the first token starts with.
         anchor, both = (

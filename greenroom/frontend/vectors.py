@@ -66,8 +66,7 @@ class VectorJob:
         """One query for all documents, or one for each."""
         queries, documents = ([texts] if isinstance(texts, str) else list(texts) for texts in (queries, documents))
         check_count(len(documents), field)
-        if len(queries) not in (1, len(documents)):
-            raise RequestError(f"There must be one query, or one for each of the {len(documents)} documents", field)
+        check_pairs(queries, documents, field)
         if self.pooling.labels:
             return self.request([(queries[i % len(queries)], text) for i, text in enumerate(documents)], field)
         numbers = np.arange(len(documents))
@@ -100,6 +99,11 @@ class VectorJob:
 
         side = self._params.truncation_side if self._params.truncate_prompt_tokens else None
         return prepare(one) if isinstance(one, str) else (prepare(one[0]), prepare(one[1]))
+
+
+def check_pairs(queries: Sequence[str], documents: Sequence[str], field: str) -> None:
+    if len(queries) not in (1, len(documents)):
+        raise RequestError(f"There must be one query, or one for each of the {len(documents)} documents", field)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -3,28 +3,22 @@
 import asyncio
 import contextlib
 import hashlib
-import resource
 import signal
 import sys
+from asyncio.subprocess import DEVNULL, PIPE
 from collections import OrderedDict
 from collections.abc import Callable
 
 import msgspec
 
-from greenroom.errors import RequestError
-from greenroom.frontend.formats import convert_gbnf
-from greenroom.runner.grammars import Grammars
+from greenroom.errors import RequestError, UnavailableError
+from greenroom.frontend import vetting_process
+from greenroom.frontend.vetting_process import MOST_BYTES, Verdict
+from greenroom.runner.grammars import Setup
 
 CPU_SECONDS = 2.0
-MOST_BYTES = 2 << 30
+TRIES = 2  # for a process that dies through no fault of the grammar
 REMEMBERED = 256
-
-Setup = tuple[str, int, list[int]]  # the arguments of `Grammars`
-
-
-class Verdict(msgspec.Struct):
-    fault: str
-    converted: str = ""
 
 
 class Vetter:
@@ -55,55 +49,32 @@ class Vetter:
         self._process = None
 
     async def _try(self, grammar: str) -> Verdict:
-        try:
-            if not self._process or self._process.returncode is not None:
-                pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", __name__, str(self._cpu_seconds))
-                self._process = await asyncio.create_subprocess_exec(
-                    *command,
-                    stdin=pipe,
-                    stdout=pipe,
-                    stderr=asyncio.subprocess.DEVNULL,
-                    start_new_session=True,
-                    limit=MOST_BYTES,
-                )
-                if (verdict := await self._ask(await asyncio.to_thread(self._setup))).fault:
+        for _ in range(TRIES):
+            process = None
+            try:
+                alive = self._process and self._process.returncode is None
+                if not alive and (verdict := await self._start()).fault:
                     self.close()
                     return verdict
-            return await self._ask(grammar)
-        except BaseException as error:  # cancelled too, or the next caller would get this one's answer
-            self.close()
-            if isinstance(error, EOFError | ConnectionError):
-                return Verdict(f"it is too complex to compile in {self._cpu_seconds:g} s")
-            raise
+                process = self._process
+                return await self._ask(grammar)
+            except (EOFError, ConnectionError):
+                self._process = None
+                if process and await process.wait() not in (-signal.SIGKILL, -signal.SIGTERM):
+                    return Verdict(f"it is too complex to compile in {self._cpu_seconds:g} s")
+            except BaseException:  # cancelled too, or the next caller would get this one's answer
+                self.close()
+                raise
+        raise UnavailableError("The process that checks grammars keeps dying")
+
+    async def _start(self) -> Verdict:
+        command = sys.executable, "-P", "-m", vetting_process.__name__, str(self._cpu_seconds)
+        self._process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True, limit=MOST_BYTES
+        )
+        return await self._ask(await asyncio.to_thread(self._setup))
 
     async def _ask(self, question: object) -> Verdict:
         assert self._process and self._process.stdin and self._process.stdout
         self._process.stdin.write(msgspec.json.encode(question) + b"\n")
         return msgspec.json.decode(await self._process.stdout.readuntil(), type=Verdict)
-
-
-def _serve(cpu_seconds: float) -> None:
-    def answer(fault: str, converted: str = "") -> None:
-        sys.stdout.buffer.write(msgspec.json.encode(Verdict(fault[:500], converted)) + b"\n")
-        sys.stdout.flush()
-
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    try:
-        grammars = Grammars(*msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
-    except ValueError as error:
-        return answer(f"grammars do not work with this model's tokenizer ({error})")
-    answer("")
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # nothing handles it, so it ends native code too
-        try:
-            converted = convert_gbnf(grammar := msgspec.json.decode(line, type=str))
-        except RequestError as error:
-            answer(str(error))
-        else:
-            answer(grammars.compile(converted).get_error(), "" if converted is grammar else converted)
-    return None
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]))

@@ -10,13 +10,13 @@ from starlette.routing import Route
 from greenroom.config import ServerConfig
 from greenroom.errors import GreenroomError
 from greenroom.http import operations
+from greenroom.http.catalog import list_models
 from greenroom.http.chat import ChatCompletion
 from greenroom.http.completions import Completion
 from greenroom.http.exchange import Exchange
 from greenroom.http.gate import Gate
 from greenroom.http.messages import Message, MessageTokens
 from greenroom.http.metrics import metrics
-from greenroom.http.openai import list_models
 from greenroom.http.replies import error_response
 from greenroom.http.responses import InputTokens, Response, stored_response
 from greenroom.http.tokens import Detokenize, Tokenize

@@ -18,8 +18,13 @@ class Block:
     kind: str  # text, reasoning or call
     name: str = ""  # the tool's
     id: str = field(default_factory=new_call_id)
-    text: str = ""  # a call's arguments
+    pieces: list[str] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
 
 
 class BlocksExchange(StreamingExchange):
@@ -64,7 +69,7 @@ class BlocksExchange(StreamingExchange):
             if part.kind == "call" or not blocks or blocks[-1].kind != kind:
                 self._open(Block(kind, part.text if part.kind == "call" else ""))
             if part.kind != "call":
-                blocks[-1].text += part.text
+                blocks[-1].pieces.append(part.text)
                 blocks[-1].scored += part.scored
                 self.grown(len(blocks) - 1, blocks[-1], part)
         if delta.finish_reason:

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 from starlette.datastructures import Headers
@@ -17,13 +17,10 @@ from greenroom.errors import GreenroomError, RequestError, checked
 from greenroom.frontend.generation import Delta, Generation
 from greenroom.frontend.requests import Options, Request
 from greenroom.http.replies import JsonResponse, parse_fields, read_body
-
-if TYPE_CHECKING:
-    from greenroom.http.server import ApiServer
+from greenroom.http.server import HEAVY_BYTES, ApiServer
 
 Json = dict[str, Any]
 INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
-HEAVY_BYTES = 512 << 10  # and these take turns in one thread, so that they do not hold up the rest
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -41,7 +38,7 @@ class Exchange(ABC):
     generation: Generation
     release: Callable[[], None]
 
-    def __init__(self, server: "ApiServer", http: HttpRequest, body: bytearray) -> None:
+    def __init__(self, server: ApiServer, http: HttpRequest, body: bytearray) -> None:
         fields, headers, names = parse_fields(body), http.headers, server.settings.model_names
         self.server, self.maker, self.model = server, server.requests, checked(fields, Addressing).model or names[0]
         adapter = "" if self.model in names else server.adapters.find(self.model)
@@ -133,19 +130,18 @@ class StreamingExchange(Exchange):
             return
         headers, generation = Headers(STREAM_HEADERS | self._id_headers).raw, self.generation
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        events = b""
+        events = list[bytes]()
         try:
             while True:
-                for delta in await generation.read():
-                    events += self.events(delta)
+                events.extend(map(self.events, await generation.read()))
                 if generation.done:
                     break
-                await send({"type": "http.response.body", "body": events or b": keep-alive\n\n", "more_body": True})
-                events = b""
-            events += self.ending(None)
+                body, events = b"".join(events) or b": keep-alive\n\n", []
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            events.append(self.ending(None))
         except ClientDisconnect:
             return
         except GreenroomError as error:
-            events += self.ending(error)
+            events.append(self.ending(error))
         self.release()
-        await send({"type": "http.response.body", "body": events})
+        await send({"type": "http.response.body", "body": b"".join(events)})

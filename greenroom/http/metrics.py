@@ -1,10 +1,12 @@
 """GET /metrics: the board, summed over all API servers, in Prometheus's format."""
 
 import asyncio
+import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -12,45 +14,44 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from greenroom.actors.board import METRICS
+from greenroom.http.server import ApiServer
 from greenroom.messages import ActorStatus
 
-if TYPE_CHECKING:
-    from greenroom.http.server import ApiServer
+KINDS = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histogram": HistogramMetricFamily}
+ACTOR = "role", "rank"
 
 
 class BoardCollector(Collector):
-    def __init__(self, server: "ApiServer") -> None:
+    def __init__(self, server: ApiServer) -> None:
         self._server = server
 
     def collect(self) -> Iterator[Family]:
-        server, families = self._server, dict[str, Family]()
+        server, families = self._server, dict[str, Any]()
         totals = server.board.metrics[:, : server.roster.most_ranks].sum(axis=0)
         for metric in METRICS:
-            name = metric.name.removesuffix("_total") if metric.kind == "counter" else metric.name
-            family = families.setdefault(name, Family(name, metric.help, metric.kind))
+            names = "model_name", "engine", *metric.labels
+            family = families.setdefault(metric.name, KINDS[metric.kind](metric.name, metric.help, labels=names))
+            bounds = [floatToGoString(bound) for bound in (*metric.bounds, math.inf)]
             for rank, cells in enumerate(totals):
-                labels = {"model_name": server.settings.model_names[0], "engine": str(rank), **metric.labels}
-                if not metric.bounds:
-                    family.add_sample(metric.name, labels, cells[metric.cell])
-                    continue
-                counts = cells[metric.cell + 1 : metric.end].cumsum()
-                for bound, count in zip([*metric.bounds, float("inf")], counts, strict=True):
-                    family.add_sample(f"{name}_bucket", labels | {"le": floatToGoString(bound)}, count)
-                family.add_sample(f"{name}_count", labels, counts[-1])
-                family.add_sample(f"{name}_sum", labels, cells[metric.cell])
+                labels = server.settings.model_names[0], str(rank), *metric.labels.values()
+                if metric.bounds:
+                    buckets = zip(bounds, cells[metric.cell + 1 : metric.end].cumsum().tolist(), strict=True)
+                    family.add_metric(labels, list(buckets), cells[metric.cell])
+                else:
+                    family.add_metric(labels, cells[metric.cell])
         yield from families.values()
 
-        cache = Family("vllm:cache_config_info", "The KV cache's settings", "gauge")
         settings = {
-            "block_size": str(server.config.block_size),
-            "num_gpu_blocks": str(max((group.blocks - 1 for group in server.model.cache_groups), default=0)),
-            "enable_prefix_caching": str(server.config.enable_prefix_caching),
+            "block_size": server.config.block_size,
+            "num_gpu_blocks": max((group.blocks - 1 for group in server.model.cache_groups), default=0),
+            "enable_prefix_caching": server.config.enable_prefix_caching,
         }
-        restarts = Family("greenroom:restarts", "Times that an actor was started again", "counter")
-        for actor in (actor for actor in server.roster.actors if _is_counted(actor)):
-            restarts.add_sample(f"{restarts.name}_total", {"role": actor.role, "rank": str(actor.rank)}, actor.restarts)
+        cache = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings", labels=["engine", *settings])
+        restarts = CounterMetricFamily("greenroom:restarts", "Times that an actor was started again", labels=ACTOR)
+        for actor in filter(_is_counted, server.roster.actors):
+            restarts.add_metric([actor.role, str(actor.rank)], actor.restarts)
             if actor.role == "engine":
-                cache.add_sample(cache.name, settings | {"engine": str(actor.rank)}, 1)
+                cache.add_metric([str(actor.rank), *map(str, settings.values())], 1)
         yield from (cache, restarts)
 
 

@@ -2,22 +2,16 @@
 
 import time
 from abc import abstractmethod
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
 
 from greenroom.errors import GreenroomError, RequestError, checked
 from greenroom.frontend.generation import Delta, Scored
 from greenroom.frontend.requests import Request
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.http.exchange import Json, StreamingExchange
-from greenroom.http.replies import JsonResponse, describe_error, encode_json
-
-if TYPE_CHECKING:
-    from greenroom.http.server import ApiServer
+from greenroom.http.replies import describe_error, encode_json
 
 UNSUPPORTED: dict[str, list[Any]] = {
     "audio": [],
@@ -164,24 +158,3 @@ def describe_scores(tokenizer: Tokenizer, scored: Scored, name_of: Any = None) -
 
 def _event(content: Json) -> bytes:
     return b"data: %b\n\n" % encode_json(content)
-
-
-async def list_models(http: HttpRequest) -> Response:
-    server: ApiServer = http.app.state.server
-    await server.started.wait()
-    facts = {"object": "model", "created": server.created, "owned_by": "greenroom", "root": server.config.model}
-    models = {
-        name: {"id": name, **facts, "max_model_len": server.model.max_len} for name in server.settings.model_names
-    }
-    base = next(iter(models.values()))
-    models |= {name: base | {"id": name, "root": name, "parent": base["id"]} for name in server.adapters.names()}
-    if (name := http.path_params.get("name")) and name not in models:
-        raise RequestError(f"The model `{name[:256]}` does not exist", "model", 404)
-    for model in models.values():  # as Anthropic's clients expect
-        model.update(
-            type="model",
-            lifecycle="active",
-            display_name=model["id"],
-            created_at=datetime.fromtimestamp(server.created, UTC),
-        )
-    return JsonResponse(models[name] if name else {"object": "list", "data": list(models.values()), "has_more": False})

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -13,9 +13,7 @@ from greenroom import __version__
 from greenroom.config import MAX_RANKS, Text
 from greenroom.errors import UnavailableError, checked
 from greenroom.http.replies import JsonResponse, parse_fields, read_body
-
-if TYPE_CHECKING:
-    from greenroom.http.server import ApiServer
+from greenroom.http.server import ApiServer
 
 T = TypeVar("T")
 

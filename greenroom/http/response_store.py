@@ -7,21 +7,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import msgspec
-
 from greenroom.errors import RequestError
-from greenroom.http.exchange import Json
-from greenroom.http.response_input import Item
 from greenroom.logs import log
 
 MOST_SECONDS = 24 * 3600
 FILE_BYTES = 4096  # what even the smallest takes
 SWEEPS_PER_FILL = 16
-
-
-class Stored(msgspec.Struct):
-    response: Json
-    items: list[Item]  # the whole conversation, so that it does not depend on earlier responses
 
 
 class ResponseStore:
@@ -35,24 +26,26 @@ class ResponseStore:
         )
         self._unswept, self._swept_at = 0, time.monotonic()
 
-    def read(self, tenant: bytes, key: str, param: str | None) -> Stored:
+    def read(self, tenant: bytes, key: str, param: str | None) -> bytes:
         try:
-            return msgspec.json.decode(self._path(tenant, key).read_bytes(), type=Stored)
+            return self._path(tenant, key).read_bytes()
         except FileNotFoundError:
             why = "it was not stored, or has expired" if self.is_on else "storing is off (--response-store-bytes)"
             raise RequestError(f"There is no response `{key[:100]}`: {why}", param, 404) from None
 
-    def write(self, tenant: bytes, key: str, stored: Stored) -> bool:
+    def write(self, tenant: bytes, key: str, data: bytes) -> bool:
         """False if it could not be kept."""
-        data, path = msgspec.json.encode(stored), self._path(tenant, key)
+        path = self._path(tenant, key)
+        partial = path.with_suffix(".new")  # a stream's client knows the name already
         if len(data) + FILE_BYTES > self._swept_bytes:
             return False
         self._unswept += len(data) + FILE_BYTES
         try:
-            path.write_bytes(data)  # no one knows its name until the reply is sent
+            partial.write_bytes(data)
+            partial.replace(path)
         except OSError as error:
             log.warning("A response could not be stored: %s", error)
-            self.delete(tenant, key)
+            partial.unlink(missing_ok=True)
             return False
         return True
 

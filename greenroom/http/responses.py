@@ -1,10 +1,9 @@
 """OpenAI's /v1/responses: the reply, as output items and events."""
 
-import functools
 import itertools
 import secrets
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from starlette.requests import Request as HttpRequest
@@ -16,13 +15,10 @@ from greenroom.frontend.requests import Request
 from greenroom.http.blocks import Block, BlocksExchange
 from greenroom.http.exchange import Exchange, Json
 from greenroom.http.openai import describe_scores
-from greenroom.http.replies import JsonResponse, describe_error
+from greenroom.http.replies import JsonResponse, describe_error, encode_json
 from greenroom.http.response_input import Fields, Item
-from greenroom.http.response_store import Stored
+from greenroom.http.server import ApiServer
 from greenroom.http.tokens import TokenCount
-
-if TYPE_CHECKING:
-    from greenroom.http.server import ApiServer
 
 EVENT_NAMES = {
     "text": "response.output_text",
@@ -30,6 +26,11 @@ EVENT_NAMES = {
     "call": "response.function_call_arguments",
 }
 ITEM_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+
+
+class Stored(msgspec.Struct):
+    response: Json
+    items: list[Item]  # the whole conversation, so that it does not depend on earlier responses
 
 
 class Response(BlocksExchange):
@@ -143,8 +144,8 @@ class Response(BlocksExchange):
             },
         }
         if response["store"]:
-            items = self._history + msgspec.convert(self._output, list[Item])
-            response["store"] = self.server.store.write(self.options.tenant, response["id"], Stored(response, items))
+            stored = Stored(response, self._history + msgspec.convert(self._output, list[Item]))
+            response["store"] = self.server.store.write(self.options.tenant, response["id"], encode_json(stored))
         return response
 
     def _item_id(self, block: Block) -> str:
@@ -168,20 +169,24 @@ class InputTokens(TokenCount):
 
 
 def _history(exchange: Exchange, own: Fields) -> list[Item]:
+    def read(key: str, param: str) -> list[Item]:
+        items = msgspec.json.decode(exchange.server.store.read(exchange.options.tenant, key, param), type=Stored).items
+        known.update((item.id, item) for item in items if item.id)
+        return items
+
     def resolved(item: Item) -> Item:
         if item.type != "item_reference":
             return item
-        key = "".join((item.id or "").split("_")[1:2])
-        for stored in read(f"resp_{key}", "input").items:
-            if stored.id == item.id:
-                return stored
-        raise RequestError("An item in `input` refers to none that is stored", "input", 404)
+        if item.id not in known:
+            read("resp_" + "".join((item.id or "").split("_")[1:2]), "input")
+        if item.id not in known:
+            raise RequestError("An item in `input` refers to none that is stored", "input", 404)
+        return known[item.id]
 
-    read = functools.lru_cache(4)(functools.partial(exchange.server.store.read, exchange.options.tenant))
-    earlier = read(own.previous_response_id, "previous_response_id").items if own.previous_response_id else []
-    return earlier + (
-        [Item(role="user", content=own.input)] if isinstance(own.input, str) else list(map(resolved, own.input))
-    )
+    known = dict[str | None, Item]()
+    earlier = read(own.previous_response_id, "previous_response_id") if own.previous_response_id else []
+    given = [Item(role="user", content=own.input)] if isinstance(own.input, str) else own.input
+    return earlier + list(map(resolved, reversed(given)))[::-1]  # the newest response holds the earlier ones' items
 
 
 def stored_response(http: HttpRequest) -> HttpResponse:
@@ -189,7 +194,7 @@ def stored_response(http: HttpRequest) -> HttpResponse:
     tenant, key = http.scope.get("tenant", b""), http.path_params["id"]
     if http.query_params.get("stream", "false") != "false":
         raise RequestError("A stored response cannot be streamed", "stream")
-    stored = server.store.read(tenant, key, None)
+    stored = msgspec.json.decode(server.store.read(tenant, key, None), type=Stored)
     if http.method != "DELETE":
         return JsonResponse(stored.response)
     server.store.delete(tenant, key)

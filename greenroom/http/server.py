@@ -1,61 +1,36 @@
-"""An API server: a front end behind HTTP. All of them accept from one socket, which the supervisor holds."""
+"""What an API server's routes share: its front end, its limits and its stored responses."""
 
 import asyncio
 import contextlib
 import itertools
-import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import uvicorn
-
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
-from greenroom.actors.units import Door
-from greenroom.config import LISTEN_BACKLOG, ServerConfig
+from greenroom.config import ServerConfig
 from greenroom.errors import RequestError, UnavailableError
 from greenroom.frontend.frontend import KEEP_ALIVE_SECONDS, Frontend
 from greenroom.frontend.generation import Generation
-from greenroom.http.app import make_app, make_probe_app
-from greenroom.http.connections import SignalFreeServer, protocol_with_deadline
-from greenroom.http.exchange import HEAVY_BYTES
 from greenroom.http.response_store import ResponseStore
 from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 
-ACCEPTS_PER_TURN = 8  # the loop takes one connection from each descriptor in a turn, and a busy turn is long
+HEAVY_BYTES = 512 << 10  # larger bodies take turns in one thread, so that they do not hold up the rest
 MOST_BUFFERED_BYTES = 512 << 20
-IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
 
 
 class ApiServer(Frontend):
-    def __init__(self, context: Context, model: ModelInfo, board: Board, door: Door) -> None:
-        super().__init__(context, model, board, door.ranks)
+    def __init__(self, context: Context, model: ModelInfo, board: Board, own_ranks: range | None) -> None:
+        super().__init__(context, model, board, own_ranks)
         assert isinstance(self.config, ServerConfig)
         self.settings, self.created = self.config, int(time.time())
-        self._listener = socket.socket(fileno=door.listener.fileno())
-        # `dup` sets this mode on the socket that all share. If that blocked for a moment, another would hang in accept.
-        self._listener.setblocking(False)
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
-        self._knows_pool = asyncio.Event()
+        self.drained = asyncio.Event()
         self.heavy_lane, self._buffered_bytes = ThreadPoolExecutor(1), 0
         self._readers: dict[Generation, asyncio.Task] = {}
         self.store = ResponseStore(context.directory, self.settings.response_store_bytes, board.front_ends)
-        app = make_probe_app() if door.probes_only else make_app(self.settings)
-        app.state.server = self
-        self._uvicorn = SignalFreeServer(
-            uvicorn.Config(
-                app, http=protocol_with_deadline(self.settings.stalled_client_timeout),
-                ws="none", lifespan="off", log_config=None, access_log=False,
-                proxy_headers=False, server_header=False, backlog=LISTEN_BACKLOG,
-                timeout_keep_alive=IDLE_CONNECTION_SECONDS, **self.settings.tls,
-            )
-        )  # fmt: skip
-
-    async def start(self) -> None:
-        await self._knows_pool.wait()
-        self.spawn(self._serve())
 
     @contextlib.contextmanager
     def admitted(self) -> Iterator[Callable[[], None]]:
@@ -76,7 +51,7 @@ class ApiServer(Frontend):
             yield release
         finally:
             release()
-            self._exit_if_drained()
+            self._note_if_drained()
 
     @contextlib.contextmanager
     def buffering(self) -> Iterator[Callable[[int], None]]:
@@ -98,8 +73,10 @@ class ApiServer(Frontend):
     @contextlib.contextmanager
     def heeding(self, generation: Generation) -> Iterator[None]:
         """Give up a stream that its client has stopped reading. Over TCP the kernel does that."""
-        if self.settings.uds and generation.streamed and (task := asyncio.current_task()):
-            self._readers[generation] = task
+        if not (self.settings.uds and generation.streamed and (task := asyncio.current_task())):
+            yield
+            return
+        self._readers[generation] = task
         try:
             yield
         except asyncio.CancelledError:
@@ -113,6 +90,7 @@ class ApiServer(Frontend):
         since = time.monotonic() - self.settings.stalled_client_timeout - 2 * KEEP_ALIVE_SECONDS
         for generation in [generation for generation in self._readers if generation.heeded_at < since]:
             self._readers.pop(generation).cancel()
+        self._note_if_drained()
         if self.store.claim_sweep():
             self.spawn(asyncio.to_thread(self.store.sweep))
 
@@ -134,13 +112,10 @@ class ApiServer(Frontend):
 
     def roster_changed(self, previous: Roster) -> None:
         super().roster_changed(previous)
-        self._knows_pool.set()
-        self._exit_if_drained()
+        self._note_if_drained()
 
-    def _exit_if_drained(self) -> None:
-        if self.roster.phase in ("draining", "stopping") and not self.board.admitted[self.context.index]:
-            self._uvicorn.should_exit = True
-
-    async def _serve(self) -> None:
-        await self._uvicorn.serve([self._listener, *(self._listener.dup() for _ in range(ACCEPTS_PER_TURN - 1))])
-        self.end()
+    def _note_if_drained(self) -> None:
+        """An idle one waits for the others: if it left, it would reset the probes that it had just accepted."""
+        phase, admitted = self.roster.phase, self.board.admitted
+        if (phase == "draining" and not admitted.any()) or (phase == "stopping" and not admitted[self.context.index]):
+            self.drained.set()

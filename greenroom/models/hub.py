@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
+from transformers import AutoTokenizer
 
 from greenroom.errors import ConfigError
 
@@ -42,3 +43,14 @@ def read_json(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind) if path.exists() else None
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path} is not valid: {error}") from None
+
+
+def load_tokenizer(folder: str) -> Any:
+    """Without any truncation or padding that its files ask for."""
+    try:
+        pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        pretrained.backend_tokenizer.no_truncation()
+        pretrained.backend_tokenizer.no_padding()
+    except Exception as error:  # transformers has no one type for a missing or bad file
+        raise ConfigError(f"Cannot load a tokenizer from {folder}: {error}") from error
+    return pretrained

@@ -66,7 +66,8 @@ def read_adapter(name: str, shapes: Mapping[str, tuple[int, int]], most_rank: in
             raise ConfigError(f"The adapter has rank {rank}, and --max-lora-rank is {most_rank}")
         if not stored[key].float().isfinite().all():
             raise ConfigError(f"The adapter's weight {key} is not finite")
-        changes[f"{module}.down"], changes[f"{module}.up"] = down, up.float() * scaling.of(match[1], rank)
+        if stored[key] is up:
+            changes[f"{module}.down"], changes[f"{module}.up"] = down, up.float() * scaling.of(match[1], rank)
     if not changes:
         raise ConfigError(f"{folder / WEIGHTS} has no weights")
     return changes

@@ -1,11 +1,20 @@
 """Compiles grammars. It needs no torch, so that the process that vets them starts quickly."""
 
 import functools
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from greenroom.messages import ModelInfo
+
 CACHED_GRAMMARS = 64
 LIMITS = LLParserLimits(verbose_errors=False)  # they would quote the grammar and the output
+
+Setup = tuple[str, int, list[int]]  # the arguments of `Grammars`
+
+
+def setup_of(backend: Any, model: ModelInfo) -> Setup:
+    return backend.to_str(), max(model.vocab_size, backend.get_vocab_size()), model.eos_ids
 
 
 class Grammars:

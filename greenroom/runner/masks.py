@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
-from transformers import AutoTokenizer
 
 from greenroom.messages import Admission, ModelInfo
-from greenroom.runner.grammars import Grammars
+from greenroom.models.hub import load_tokenizer
+from greenroom.runner.grammars import Grammars, setup_of
 from greenroom.runner.slots import int32s
 
 SLOW_SECONDS = 0.0005
@@ -144,10 +144,7 @@ class MaskMaker:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        backend = AutoTokenizer.from_pretrained(self._info.tokenizer_folder).backend_tokenizer
-        backend.no_truncation()
-        backend.no_padding()
-        return Grammars(backend.to_str(), max(self._info.vocab_size, backend.get_vocab_size()), self._info.eos_ids)
+        return Grammars(*setup_of(load_tokenizer(self._info.tokenizer_folder).backend_tokenizer, self._info))
 
 
 def _bits(ids: Iterable[int], words: int) -> np.ndarray:

@@ -26,6 +26,7 @@ def worker(context, **arguments):
         seed_of.update((admission.slot, admission.seed) for admission in plan.admissions)
         decoding = set(array("i", plan.entries)[::3]) - {admission.slot for admission in plan.admissions}
         if RAISE in seeds or RAISE_IN_DECODE in map(seed_of.get, decoding):
+            time.sleep(0 if RAISE in seeds else 1)  # for its first token to reach the API server
             raise ArithmeticError("a bad step")
         time.sleep(1000 if HANG in seeds else 7 if SLOW in seeds else 0)
         time.sleep(0.01 * (PACED in map(seed_of.get, decoding)))

@@ -14,7 +14,7 @@ from greenroom.actors.placement import plan_placement
 from greenroom.actors.process import CHILD_ENVIRONMENT
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend import capacity, inspector
+from greenroom.inspection import capacity, inspector
 from greenroom.kernels.reference import ReferenceKernels
 from greenroom.messages import Gpu
 from greenroom.runner import start

@@ -16,6 +16,7 @@ import pytest
 
 from greenroom.config import ServerConfig
 from greenroom.errors import ConfigError
+from greenroom.frontend.frontend import seed_source
 from tests.actors.faulty_server import ABORT, PACED
 from tests.actors.test_supervision import begun, operate
 from tests.hosts import hosts
@@ -62,7 +63,11 @@ def state(server, rank):
 
 
 def until_it_serves(server, rank):
-    wait_for(lambda: server.call("/v1/completions", {"prompt": "Hi"}, {"X-data-parallel-rank": str(rank)})[0] == 200)
+    def serves():  # a request whose rank goes down is answered by another
+        status = server.call("/v1/completions", {"prompt": "Hi"}, {"X-data-parallel-rank": str(rank)})[0]
+        return status == 200 and state(server, rank) == "ready"
+
+    wait_for(serves)
 
 
 @on_first_host
@@ -197,11 +202,19 @@ def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
         lan[1].kill_all()
         ray_node(2, f"--address={address}", "--num-cpus=1")
         assert joined(events) == twin
-        wait_for(lambda: head.actors()["engine", rank]["node"].startswith(lan[2].address))
+        wait_for(lambda: head.actors().get(("engine", rank), {}).get("node", "").startswith(lan[2].address))
         until_it_serves(head, rank)
         worker = psutil.Process(head.actors()["worker", rank]["pid"])
         head.process.kill()
         wait_for(lambda: not is_running(worker))
+
+
+def test_nodes_draw_different_seeds():
+    def first_seed(rank):
+        settings = {"model": "m", "data_parallel_size": 2, "data_parallel_key": "k" * 16, "data_parallel_rank": rank}
+        return seed_source(ServerConfig.of(settings), f"api-0.3@{secrets.token_hex(3)}").random()
+
+    assert first_seed(0) == first_seed(0) != first_seed(1)
 
 
 @pytest.mark.parametrize(

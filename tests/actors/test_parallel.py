@@ -70,9 +70,10 @@ def test_it_matches_one_worker(server, expected):
 
 
 def test_killing_a_worker_changes_no_stream(server):
-    alone, place = joined(server.stream(**STREAM)), 0 if server.split == "ep and dp" else 1
+    request = STREAM | {"max_tokens": 200}
+    alone, place = joined(server.stream(**request)), 0 if server.split == "ep and dp" else 1
     failovers = server.metric("greenroom:failovers_total")
-    streams = [begun(server.stream(rank, **STREAM)) for rank in (None, 0, 0)]
+    streams = [begun(server.stream(rank, **request)) for rank in (None, 0, 0)]
     pid = server.signal("worker", 0, signal.SIGKILL, place)
     assert [joined(events) for events in streams] == [alone] * 3
     assert server.metric("greenroom:failovers_total") > failovers

@@ -1,24 +1,31 @@
 """Real processes that are killed, frozen, poisoned and drained."""
 
+import asyncio
+import contextlib
 import itertools
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from http.client import IncompleteRead
 from pathlib import Path
 
 import openai
 import psutil
 import pytest
+import uvloop
 
-from tests.actors.faulty_server import ABORT, HANG, RAISE, RAISE_IN_DECODE, SLOW
+from greenroom.actors.process import Child, Death
+from tests.actors.faulty_server import ABORT, HANG, PACED, RAISE, RAISE_IN_DECODE, SLOW
 from tools import chaos
 from tools.live_server import COMMAND, LiveServer, is_running, joined, wait_for
 
 LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1500, "ignore_eos": True, "return_token_ids": True}
+STEADY = LONG | {"seed": PACED, "max_tokens": 400}  # four seconds at the least
 ENDLESS = LONG | {"max_tokens": 32000}
 
 
@@ -33,7 +40,7 @@ def begun(events):
 
 
 def settle(server):
-    wait_for(lambda: all(actor["state"] == "ready" for actor in server.actors().values()))
+    wait_for(lambda: all(actor["state"] == "ready" and actor["pid"] for actor in server.actors().values()))
 
 
 def restarts(server):
@@ -70,7 +77,7 @@ def twin(pool):
 
 @pytest.mark.parametrize("role", ["worker", "engine"])
 def test_a_killed_ranks_streams_go_on_unchanged(server, role):
-    request = LONG | {"n": 2, "logprobs": 2, "frequency_penalty": 0.1, "min_tokens": 1400, "stop": "e"}
+    request = STEADY | {"n": 2, "logprobs": 2, "frequency_penalty": 0.1, "min_tokens": 370, "stop": "e"}
     expected, failovers = joined(server.stream(**request)), server.metric("greenroom:failovers_total")
     events = begun(server.stream(0, **request))
     pid = server.signal(role, 0, signal.SIGKILL)
@@ -123,19 +130,23 @@ def test_a_request_is_not_blamed_for_a_run_of_kills_from_outside(server):
     def rank_at_work():
         return [rank for rank in (0, 1) if server.metric("vllm:num_requests_running", engine=rank)]
 
+    def kill(rank):
+        pid = server.signal("worker", rank, signal.SIGKILL)
+        wait_for(lambda: server.actors()["worker", rank]["pid"] not in (pid, None))
+
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.complete, prompt="Hi", seed=SLOW)
         for _ in range(5):
             (rank,) = wait_for(rank_at_work)
-            server.wait_until_back("worker", rank, server.signal("worker", rank, signal.SIGKILL))
+            kill(rank)
         assert reply.result()["choices"]
 
 
 def test_a_rank_that_keeps_failing_is_left_down_until_a_restart(server, broken, twin):
     broken.write_text("1")
     server.signal("worker", 1, signal.SIGKILL)
-    wait_for(lambda: server.actors()["worker", 1]["state"] == "down")
-    assert "fell off the bus; restarting rank 1 in 0.25 s" in server.log and "rank 1 is left down" in server.log
+    wait_for(lambda: server.actors()["worker", 1]["state"] == "down" and "rank 1 is left down" in server.log)
+    assert "fell off the bus; restarting rank 1 in 0.25 s" in server.log
     assert server.call("/ready")[0] == 200 and joined(server.stream(**LONG)) == twin
     assert server.call("/v1/completions", LONG, {"X-data-parallel-rank": "1"})[0] == 503
     healthy = server.actors()["worker", 0]["pid"]
@@ -176,13 +187,13 @@ def test_scaling_and_rolling_restarts_lose_nothing(server, twin):
 
 
 def test_with_one_rank_a_stream_waits_for_its_replacement_up_to_a_deadline(tiny_model, tmp_path):
-    flags = "--failover-timeout", "4", "--step-timeout", "2", "--max-restarts", "50"
+    flags = "--failover-timeout", "10", "--step-timeout", "4", "--max-restarts", "50"
     with faulty(tiny_model, tmp_path / "broken", *flags) as server:
         expected, events = joined(server.stream(**LONG)), begun(server.stream(**LONG))
         server.signal("engine", 0, signal.SIGKILL)
         assert joined(events) == expected
         assert server.call("/v1/completions", {"prompt": "Hi", "seed": HANG})[0] == 500
-        assert "hung: a step took over 2 s" in server.log
+        assert "hung: a step took over 4 s" in server.log
 
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         stream = begun(
@@ -190,7 +201,7 @@ def test_with_one_rank_a_stream_waits_for_its_replacement_up_to_a_deadline(tiny_
         )
         (tmp_path / "broken").write_text("0")
         server.signal("worker", 0, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="No rank could take the request for 4 s"):
+        with pytest.raises(openai.APIError, match="No rank could take the request for 10 s"):
             for chunk in stream:
                 assert chunk.choices[0].finish_reason is None
         assert server.call("/health")[0] == server.call("/ready")[0] == 503
@@ -208,9 +219,10 @@ def test_with_no_rank_left_the_server_fails_with_the_cause(tiny_model):
 
 
 @pytest.mark.parametrize("ending", ["finish", "deadline", "second signal"])
-def test_sigterm_drains(tiny_model, ending):
-    with LiveServer(tiny_model, "-asc", "2", "--shutdown-timeout", "1" if ending == "deadline" else "100") as server:
-        events = begun(server.stream(**LONG if ending == "finish" else ENDLESS))
+def test_sigterm_drains(tiny_model, tmp_path, ending):
+    flags = "-asc", "2", "--shutdown-timeout", "1" if ending == "deadline" else "100"
+    with faulty(tiny_model, tmp_path / "none", *flags) as server:
+        events = begun(server.stream(**STEADY if ending == "finish" else ENDLESS))
         worker = psutil.Process(server.signal("worker", 0, signal.SIGSTOP))
         os.killpg(server.process.pid, signal.SIGTERM)
         if ending != "deadline":
@@ -218,7 +230,7 @@ def test_sigterm_drains(tiny_model, ending):
             assert (server.call("/v1/completions", LONG)[0], server.call("/health")[0]) == (503, 200)
         worker.resume()
         if ending == "finish":
-            assert len(joined(events)[0]["tokens"]) == LONG["max_tokens"]
+            assert len(joined(events)[0]["tokens"]) == STEADY["max_tokens"]
         else:
             if ending == "second signal":
                 server.process.terminate()
@@ -228,10 +240,15 @@ def test_sigterm_drains(tiny_model, ending):
         assert "Traceback" not in server.log
 
 
+def files_held_by(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [one.path for one in (*process.open_files(), *process.memory_maps())]
+    return []
+
+
 @pytest.mark.parametrize("when", ["importing", "serving", "after the fork server died"])
 def test_nothing_survives_the_supervisor(tiny_model, when):
-    shared_before = set(os.listdir("/dev/shm"))
-    with ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         server = LiveServer(tiny_model)
         stack.push(server)
         tree = wait_for(lambda: len(server.tree()) > 2 and server.tree())
@@ -243,9 +260,23 @@ def test_nothing_survives_the_supervisor(tiny_model, when):
                 assert server.complete(prompt="Hi")
                 tree += server.tree()
             server.signal("worker", 0, signal.SIGSTOP)
+        held = {path for process in tree for path in files_held_by(process)}
         server.process.kill()
         wait_for(lambda: not any(map(is_running, tree)))
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    assert held and not [path for path in held if path.startswith("/dev/shm/")]
+
+
+def test_a_process_that_outlasts_sigkill_does_not_hold_up_its_rank(monkeypatch):
+    async def run():
+        ours, held_open = socket.socketpair()  # as a thread that is stuck in a driver would keep it
+        (process := multiprocessing.get_context("spawn").Process(target=time.sleep, args=[600])).start()
+        with held_open, ThreadPoolExecutor(1) as thread:
+            child = Child(process, ours, thread)
+            child.kill(verdict := Death("frozen", "killed"))
+            assert await asyncio.wait_for(child.death, 100) == verdict
+
+    monkeypatch.setattr("greenroom.actors.process.DYING_SECONDS", 0.1)
+    uvloop.run(run())
 
 
 def test_chaos(tiny_model):

@@ -33,6 +33,13 @@ def test_generate_keeps_the_order_and_takes_every_form_of_prompt(llm):
     assert llm.generate([]) == []
 
 
+def test_what_is_done_with_the_tokenizer_leaves_prompts_alone(llm):
+    text = "The capital of France is"
+    whole = llm.get_tokenizer().encode(text)
+    assert llm.get_tokenizer()(text, truncation=True, max_length=2).input_ids == whole[:2]
+    assert llm.generate(text, GREEDY)[0].prompt_token_ids == whole
+
+
 def test_chat_answers_one_conversation_or_many(llm):
     ask = [[{"role": "user", "content": f"What is the capital of {place}?"}] for place in ("Italy", "Japan")]
     italy, japan = (output.outputs[0] for output in llm.chat(ask, SamplingParams(temperature=0, max_tokens=99)))

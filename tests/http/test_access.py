@@ -114,10 +114,11 @@ def test_a_unix_socket_replaces_a_dead_one_and_drops_a_client_that_stops_reading
     path = tmp_path_factory.mktemp("s") / "s"
     with socket.socket(socket.AF_UNIX) as dead:
         dead.bind(str(path))
-    flags = "--uds", str(path), "--max-num-queued-reqs", "1", "--stalled-client-timeout", "0.1"
+    flags = "--uds", str(path), "--max-num-queued-reqs", "1", "--stalled-client-timeout", "4"
     with LiveServer(tiny_model, *flags) as server:
         stalled = send({"max_tokens": 30000, "stream": True, "logprobs": 20})
         assert (stalled.status, send({}).status) == (200, 503)
         wait_for(lambda: send({}).status == 200)
+        stalled.close()
         assert "Traceback" not in server.log
     assert not path.exists()

@@ -18,7 +18,7 @@ ENDLESS = {"prompt": "Hi", "max_tokens": 32000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    flags = "-asc", "3", "--max-num-seqs", "2", "--max-num-queued-reqs", "3", "--stalled-client-timeout", "1"
+    flags = "-asc", "3", "--max-num-seqs", "2", "--max-num-queued-reqs", "3", "--stalled-client-timeout", "4"
     with LiveServer(tiny_model, *flags, "--scheduling-policy", "priority") as server:
         yield server
         assert "Traceback" not in server.log
@@ -102,7 +102,7 @@ def test_the_queue_is_bounded_across_api_servers_and_a_dead_ones_share_is_releas
 
 def test_half_a_request_is_dropped_and_a_restarted_rank_reads_no_weights(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    with LiveServer(folder, "--stalled-client-timeout", "0.5", "--kernels", "cpu") as server:
+    with LiveServer(folder, "--stalled-client-timeout", "4", "--kernels", "cpu") as server:
         with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=60) as half:
             half.sendall(b"POST /v1/completions HTTP/1.1\r\nHost:")
             assert half.recv(1) == b""

@@ -158,7 +158,7 @@ def test_arguments_that_are_not_json_are_mended_or_an_error_but_never_lost():
             for character in f'<tool_call>{{"name": "say", "arguments": {written}}}'
             for piece in parser.push(character)
         ]
-        return Block("call", "say", text="".join(text for kind, text in pieces if kind == "arguments"))
+        return Block("call", "say", pieces=[text for kind, text in pieces if kind == "arguments"])
 
     assert json.loads(block_of('{"word": "a\n\tb"}').text) == {"word": "a\n\tb"}
     with pytest.raises(GreenroomError, match="not a valid JSON object"):

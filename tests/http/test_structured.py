@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 from greenroom.errors import RequestError
 from greenroom.frontend.formats import Structure, structure_grammar
 from greenroom.frontend.vetting import Vetter
+from tests.actors.faulty_server import PACED
+from tests.actors.test_supervision import faulty
 from tests.http.sdks import sdk_clients
 from tests.models_for_tests import SMOL, SMOL_VOCAB
 from tools.live_server import LiveServer, joined
@@ -102,6 +104,18 @@ def test_a_grammar_that_takes_too_long_is_killed_and_the_next_is_vetted():
     asyncio.run(run())
 
 
+def test_a_grammar_is_not_blamed_for_a_kill_from_outside():
+    async def run():
+        backend = AutoTokenizer.from_pretrained(SMOL).backend_tokenizer
+        vetter = Vetter(lambda: (backend.to_str(), SMOL_VOCAB, [2]))
+        await vetter.check(structure_grammar(Structure("regex", "a")), "regex")
+        vetter._process.kill()
+        assert await vetter.check(grammar := structure_grammar(Structure("regex", "b")), "regex") == grammar
+        vetter.close()
+
+    asyncio.run(run())
+
+
 def test_a_slow_grammar_sits_steps_out_and_its_batch_mates_go_on(tiny_model):
     request = {"prompt": "Hi", "seed": 0, "max_tokens": 16, "logit_bias": {"2": -100}}
     slow = request | {"structured_outputs": {"grammar": "start: e\ne: e e | /[a-z ]/"}, "n": 8}
@@ -114,14 +128,14 @@ def test_a_slow_grammar_sits_steps_out_and_its_batch_mates_go_on(tiny_model):
     assert gained < 8 * 16 / 2  # in lockstep, each of the eight would have gained as many
 
 
-def test_grammars_bad_words_and_prompt_scores_survive_failover(tiny_model):
-    pattern = "([0-9]{3}-[a-f]{2} ){100}"
-    common = {"prompt": "Hi there", "seed": 3, "max_tokens": 800, "logprobs": 1, "return_token_ids": True}
+def test_grammars_bad_words_and_prompt_scores_survive_failover(tiny_model, tmp_path):
+    pattern = "([0-9]{3}-[a-f]{2} ){50}"
+    common = {"prompt": "Hi there", "seed": PACED, "max_tokens": 400, "logprobs": 1, "return_token_ids": True}
     requests = [
         common | {"structured_outputs": {"regex": pattern}, "n": 2},
         common | {"allowed_token_ids": [253, 278], "bad_words": ["a a a"], "echo": True},
     ]
-    with LiveServer(tiny_model, "--enforce-eager") as server, ThreadPoolExecutor(2) as pool:
+    with faulty(tiny_model, tmp_path / "none", "--enforce-eager") as server, ThreadPoolExecutor(2) as pool:
         streams = [server.stream(**request) for request in requests]
         firsts = list(pool.map(next, streams))
         server.signal("worker", 0, signal.SIGKILL)

@@ -11,7 +11,7 @@ from transformers.models.olmo2 import modeling_olmo2
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.models.families import FAMILIES
 from tests.models_for_tests import MIXED_WINDOWS, TINY, write_tiny_weights
 from tools.in_process import generate, ours_and_theirs

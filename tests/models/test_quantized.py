@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.cpu import CpuKernels
 from greenroom.kernels.interface import Matrix
 from greenroom.kernels.reference import ReferenceKernels

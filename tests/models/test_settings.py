@@ -6,7 +6,7 @@ import pytest
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.models.families import FAMILIES
 from greenroom.models.families.llama import Llama
 from tests.models_for_tests import LLAMA_3_ROPE, TINY

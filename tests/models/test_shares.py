@@ -9,14 +9,14 @@ import pytest
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from tests.models_for_tests import SMOL
 
 LOAD = r"""
 import json, re, sys
 from pathlib import Path
 from greenroom.config import EngineConfig
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.messages import Seat
 from greenroom.models.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from greenroom.actors.lockstep import IDLE
 from greenroom.actors.placement import seats_of
 from greenroom.config import EngineConfig
 from greenroom.engine.scheduler import Scheduler
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.models.team import Team
 from greenroom.runner.passes import Load

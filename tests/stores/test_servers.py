@@ -9,7 +9,7 @@ import torch
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.reference import ReferenceKernels
 from greenroom.models.loading import load_model
 from greenroom.models.team import Team
@@ -109,11 +109,17 @@ def mooncake():
 
 
 def test_servers_share_mooncake_and_do_without_it(model, mooncake):
+    def hits():
+        return [second.metric(HITS, engine=rank) for rank in (0, 1)]
+
     def is_shared(seeds=iter(range(100, 10_000))):  # noqa: B008 (never the same twice)
-        tokens = prompt(next(seeds))
-        computed, (loaded, cached) = ask(first, tokens)[0], ask(second, tokens)
+        """Returns a prompt that went from one server to both ranks of the other. Workers connect in their own time."""
+        tokens, before = prompt(next(seeds)), hits()
+        computed = ask(first, tokens)[0]
+        wait_for(lambda: not first.metric("vllm:kv_cache_usage_perc"))
+        loaded, cached = ask(second, tokens)
         assert loaded == computed
-        return cached == 96
+        return cached == 96 and hits() == [count + 96 for count in before] and tokens
 
     def run():
         nonlocal first, second
@@ -125,10 +131,7 @@ def test_servers_share_mooncake_and_do_without_it(model, mooncake):
             for server in servers:
                 stack.push(server)
             first, second, split = (server.wait_until_serving() for server in servers)
-            computed = ask_and_save(first, prompt(0))
-            assert ask(second, prompt(0)) == (computed, 96)
-            assert second.metric(HITS, engine=0) == second.metric(HITS, engine=1) == 96
-            assert ask(split, prompt(0))[1] == 0  # its blocks are other bytes
+            assert ask(split, wait_for(is_shared))[1] == 0  # its blocks are other bytes
 
             long = SCORED | {"prompt": prompt(1), "max_tokens": 400}
             alone = joined(first.stream(**long))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from greenroom.errors import ConfigError, RequestError
+from greenroom.errors import ConfigError
 from greenroom.frontend.formats import descriptions as known
 from greenroom.frontend.formats.descriptions import Structure, ThinkTags, Tool, Turn
 from greenroom.frontend.formats.grammar import TurnGrammar
@@ -49,8 +49,6 @@ class OutputFormat:
         self, prompt_end: str, tools: Sequence[Tool], forced: bool, parallel: bool, answer: Structure | None
     ) -> str | None:
         """A grammar for llguidance, or None if the reply is free."""
-        if forced and not tools:
-            raise RequestError("`tool_choice` asks for a call, but there are no `tools`", "tool_choice")
         turn = self._turn(prompt_end, tools, forced)
         if not (forced or answer or (turn.tools and (not parallel or any(tool.strict for tool in tools)))):
             return None

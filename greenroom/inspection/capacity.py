@@ -40,7 +40,9 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
     memory = _gpu_cache_memory(config, info, weight_bytes) if info.gpus else _host_cache_memory(config, room)
     most_tokens = 1 << 26 if config.kv_cache_memory_bytes else max(128, config.max_num_seqs) * info.max_len
     block_bytes = [max(sum(_block_bytes(one, window) for one in own) for own in shares.values()) for window in windows]
-    if (size := config.kv_offloading_size) and not slots_in(int(size * GIB), config.workers_per_rank, block_bytes):
+    if (size := config.kv_offloading_size) and not slots_in(
+        config.host_store_bytes, config.workers_per_rank, block_bytes
+    ):
         raise ConfigError(f"--kv-offloading-size {size:g} is in GiB, and too small for one block")
     info.cache_groups, tokens = size_groups(config, windows, block_bytes, memory, most_tokens)
     if tokens < info.max_len:
@@ -79,7 +81,7 @@ def _block_bytes(build: Builder, window: int) -> int:
 def _store_bytes(config: EngineConfig) -> int:
     """The host memory that KV stores take, as they fill."""
     lent = read_settings(config.kv_transfer_config).lent_bytes if config.kv_transfer_config else 0
-    size = int((config.kv_offloading_size or 0) * GIB) + lent * len(config.local_ranks) * config.workers_per_rank
+    size = config.host_store_bytes + lent * len(config.local_ranks) * config.workers_per_rank
     if size > (available := available_memory()):
         raise ConfigError(
             f"--kv-offloading-size and each worker's global_segment_size come to {size / GIB:.2f} GiB, and "

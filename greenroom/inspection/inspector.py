@@ -17,11 +17,11 @@ from greenroom.actors.gpus import find_gpus
 from greenroom.config import EngineConfig, Speculation
 from greenroom.errors import ConfigError, RequestError, checked
 from greenroom.frontend.adapters import AdapterShelf
-from greenroom.frontend.capacity import fit_cache
 from greenroom.frontend.chats import Chat, ChatMessage
-from greenroom.frontend.identity import identify
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.inspection.capacity import fit_cache
+from greenroom.inspection.identity import identify
 from greenroom.kernels.choice import choose_kernels
 from greenroom.logs import log
 from greenroom.messages import CacheGroup, ModelInfo, Pooling
@@ -170,7 +170,7 @@ def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
         pooling=pooling,
         tied_head=bool(getattr(settings, "tie_word_embeddings", False)),
         built_in=built_in,
-        files=file_stamps(folder) if checkpoint and (config.kv_offloading_size or config.kv_transfer_config) else [],
+        files=file_stamps(folder) if checkpoint and config.has_store else [],
         adaptable=build.adapters.shapes,
     )
     if not built_in:

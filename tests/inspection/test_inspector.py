@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.frontend import capacity
-from greenroom.frontend.inspector import inspect_model
+from greenroom.inspection import capacity
+from greenroom.inspection.inspector import inspect_model
 
 NORM = "model.norm.weight"
 
