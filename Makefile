@@ -14,8 +14,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/greenroom serve $(MODEL) $(ARGS)
 
-# torch's threads would spin against the other tests' processes.
+# Every server that a test starts imports the package. torch's threads would spin against the other tests' processes.
 test: install
+	$(BIN)/python -m compileall -q greenroom
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install

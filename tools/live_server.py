@@ -23,11 +23,11 @@ COMMAND = (sys.executable, "-m", "greenroom")
 
 
 def wait_for(condition: Callable[[], T], seconds: float = 300) -> T:
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (outcome := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > seconds:
             raise TimeoutError(f"Still not true after {seconds} s")
-        time.sleep(0.04)
+        time.sleep(min(0.1, 0.02 + waited / 20))
     return outcome
 
 

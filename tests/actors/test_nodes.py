@@ -146,11 +146,12 @@ def test_a_node_that_differs_is_refused_with_the_reason(lan, start, other):
 
 
 @on_first_host
-def test_nodes_behind_a_load_balancer_serve_their_own_ranks_and_stand_in_for_each_other(lan, start):
+def test_nodes_behind_a_load_balancer_serve_their_own_ranks_and_stand_in_for_each_other(lan, start, tmp_path):
     def served(server):
         return [server.metric("vllm:request_success_total", engine=rank) for rank in range(3)]
 
-    ports = start(0, "-dp", "3", "-dpl", "2", "-dpm", "--port", "8000")
+    (broken := tmp_path / "broken").write_text("")
+    ports = start(0, "-dp", "3", "-dpl", "2", "-dpm", "--port", "8000", "--max-restarts", "99", BROKEN_RANKS=broken)
     lone = start(1, "-dp", "3", "-dpn", "2").wait_until_serving()
     for port, count in ((8000, 1), (8001, 2)):
         ports.wait_until_serving().url = f"http://{lan[0].address}:{port}"
@@ -165,11 +166,15 @@ def test_nodes_behind_a_load_balancer_serve_their_own_ranks_and_stand_in_for_eac
     lone.signal("worker", 2, signal.SIGKILL)
     assert joined(events) == twin and sum(served(lone)[:2]) == 1
 
-    ports.signal("worker", 1, signal.SIGSTOP)
-    ports.url = f"http://{lan[0].address}:9256"
+    url, ports.url = ports.url, (probes := f"http://{lan[0].address}:9256")
     assert ports.call("/readyz")[0] == 200 and ports.open("/status").status == 404
+    broken.write_text("1")
+    ports.url = url
+    ports.signal("worker", 1, signal.SIGKILL)
+    ports.url = probes
     wait_for(lambda: ports.call("/readyz")[0] == 503)
     assert ports.call("/health")[0] == 200
+    broken.write_text("")
     wait_for(lambda: ports.call("/readyz")[0] == 200)
 
 

@@ -5,7 +5,6 @@ import base64
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from greenroom import LLM, PoolingParams, RequestError
@@ -34,6 +33,8 @@ def test_embeddings(embedder):
         return np.array(
             [one.embedding for one in client.create(model=EMBEDDER, input=texts, **fields).data], np.float32
         )
+
+    from sentence_transformers import SentenceTransformer
 
     client, oracle = sdk_clients(embedder)[0].embeddings, SentenceTransformer(EMBEDDER, device="cpu")
     vectors = embed(TEXTS * 20, encoding_format="float")
@@ -74,6 +75,8 @@ def test_bad_requests(embedder, path, body, param):
 
 def test_reranking():
     documents = [*filter(None, TEXTS), LONG]
+    from sentence_transformers import CrossEncoder
+
     expected = CrossEncoder(RERANKER, device="cpu").predict([(QUERY, text) for text in documents])
     with LiveServer(RERANKER) as server:
         request = {"query": QUERY, "documents": documents, "truncate_prompt_tokens": -1}
