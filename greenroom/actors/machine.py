@@ -60,9 +60,9 @@ def allow_most_files() -> None:
 
 def keep_freed_memory() -> None:
     """Otherwise malloc gives each large activation back to the kernel, and the next one faults its pages in again."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-    for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
-        ctypes.CDLL(None).mallopt(option, megabytes << 20)
+    trim_threshold, top_pad, most_mappings = -1, -2, -4
+    for option, value in ((trim_threshold, 256 << 20), (top_pad, 64 << 20), (most_mappings, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
