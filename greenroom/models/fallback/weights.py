@@ -30,7 +30,8 @@ class Weights:
                 self._tags[name] = torch.empty_like(weight, device="meta")
         self._saved = revert_weight_conversion(hosted.model, dict(self._tags))
         self._whole = {id(tag): name for name, tag in self._saved.items()}
-        self._pieces = {int(tag): name for name, tag in self._saved.items() if not tag.is_meta and tag.shape == (1, 1)}
+        single = (1, 1), ()  # some versions squeeze it
+        self._pieces = {int(tag): name for name, tag in self._saved.items() if not tag.is_meta and tag.shape in single}
 
     def declare(self) -> dict[str, Matrix]:
         hosted, matrices = self._hosted, {}
