@@ -61,14 +61,14 @@ class Chaos:
         victim = self.rng.choice(wait_for(workers))
         time.sleep(self.rng.uniform(0, 0.2))
         victim.kill()
-        self.report.faults["SIGKILL while loading"] += 1
+        self.report.faults["SIGKILL during the start"] += 1
 
     def strike(self, when: str) -> None:
         """One fault, and sometimes a second for the replacement. Returns when the victim is back."""
         target = self.rng.choice(TARGETS)
         number = signal.SIGSTOP if self.rng.random() < self.stop_share else signal.SIGKILL
         wait_for(lambda: self.server.actors()[target]["state"] == "ready")
-        pid, struck = self.server.signal(*target, number), time.monotonic()
+        struck, pid = time.monotonic(), self.server.signal(*target, number)
         self.report.faults[f"{number.name} {when}"] += 1
         wait_for(lambda: self.server.actors()[target]["pid"] not in (pid, None))
         if number == signal.SIGSTOP:
@@ -76,7 +76,7 @@ class Chaos:
         again = self.rng.random() < 0.15
         if again:
             pid = self.server.signal(*target, signal.SIGKILL)
-            self.report.faults["SIGKILL while loading"] += 1
+            self.report.faults["SIGKILL of the replacement"] += 1
         self.server.wait_until_back(*target, pid)
         if number == signal.SIGKILL and not again and target[0] != "coordinator":
             self.report.back_after.append(time.monotonic() - struck)

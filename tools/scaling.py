@@ -3,12 +3,14 @@
 Words on the command line choose the rows that contain them all.
 """
 
+import contextlib
 import json
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +33,7 @@ Runner = Callable[[Json, Job], None]
 
 REQUESTS, OUTPUT, TURNS, TEXTS_TOGETHER = 100, 24, 40, 32
 REGEX = {"regex": "([a-z]+ ){9000}"}
+TOOL_TEXT = {"type": "string", "pattern": f"^{REGEX['regex']}$"}
 PLAIN = {"ignore_eos": True}
 FEATURES: dict[str, Json] = {
     "plain": PLAIN,
@@ -39,22 +42,29 @@ FEATURES: dict[str, Json] = {
     "stops, penalties": PLAIN | {"stop": ["no such text"], "repetition_penalty": 1.1},
     "logprobs": PLAIN | {"logprobs": 5},
     "choices": PLAIN | {"n": 2},
+    "tool call": {"tools": {"type": "object", "properties": {"text": TOOL_TEXT}, "required": ["text"]}},
 }
 # These act below the interfaces, so one dialect stands for all.
 ENGINES: dict[str, Json] = {
     "int4": {"quantization": "int4"},
     "two ranks": {"data_parallel_size": 2},
+    "tensor split": {"tensor_parallel_size": 2},
     "pipeline": {"pipeline_parallel_size": 2},
     "KV store": {"kv_offloading_size": 0.25},
 }
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
-NOT_OFFERED = {RESPONSES: ["choices"], MESSAGES: ["choices", "logprobs"]}
+NOT_OFFERED = {
+    COMPLETIONS: ["tool call"],
+    RESPONSES: ["choices"],
+    MESSAGES: ["choices", "logprobs"],
+    "LLM": ["tool call"],
+}
 VECTOR_ROUTES = {"embed": "/v1/embeddings", "classify": "/classify", "score": "/v1/rerank"}
 rng = random.Random(0)
 
 
 def write_model(folder: Path, architecture: str) -> None:
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     head = {"architectures": [architecture], "num_labels": 1}
     LlamaConfig(vocab_size=49152, max_position_embeddings=16384, **sizes, **head).save_pretrained(folder)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
@@ -85,6 +95,11 @@ def bodies_of(route: str, feature: Json, job: Job) -> list[Json]:
         texts = [text_of(messages) for messages, _ in job]
         groups = (texts[at : at + TEXTS_TOGETHER] for at in range(0, len(texts), TEXTS_TOGETHER))
         return [{"query": "rivers", "documents": some} if "rerank" in route else {"input": some} for some in groups]
+    if schema := feature.get("tools"):
+        tool = {"name": "say", "parameters": schema}
+        forms = {CHAT: {"type": "function", "function": tool}, RESPONSES: {"type": "function", **tool}}
+        offer, choice = forms.get(route, {"name": "say", "input_schema": schema}), "required"
+        feature = {"tools": [offer], "tool_choice": {"type": "any"} if route == MESSAGES else choice}
     if route != COMPLETIONS and "logprobs" in feature:
         feature = feature | {"logprobs": True, "top_logprobs": feature["logprobs"]}
     if route == RESPONSES:
@@ -130,27 +145,51 @@ def is_chosen(*names: str) -> bool:
     return all(word in " ".join(names) for word in sys.argv[1:])
 
 
+def resident_mib() -> int:
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total >> 20
+
+
+def cost_of(work: Callable[[], None]) -> tuple[float, int]:
+    """Seconds, and the most memory that all processes held meanwhile."""
+
+    def watch() -> int:
+        most = 0
+        while not done.wait(0.2):
+            most = max(most, resident_mib())
+        return max(most, resident_mib())
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        peak, started = thread.submit(watch), time.perf_counter()
+        try:
+            work()
+        finally:
+            done.set()
+        return time.perf_counter() - started, peak.result()
+
+
 def measure(interface: str, title: str, run: Runner, feature: Json, jobs: dict[str, Callable[[int], Job]]) -> None:
-    def memory() -> int:
-        return sum(one.memory_full_info().pss for one in (psutil.Process(), *psutil.Process().children(True))) >> 20
-
-    def seconds(job: Job) -> float:
-        started = time.perf_counter()
-        run(feature, job)
-        return time.perf_counter() - started
-
-    if not is_chosen(interface, title):
+    if not is_chosen(interface, title) or title in NOT_OFFERED.get(interface, ()):
         return
     run(feature, jobs["many"](1))
-    cells, before = [], memory()
+    cells = []
     for kind, make in jobs.items():
-        usual, tenfold = statistics.mean(seconds(make(1)) for _ in range(3)), seconds(make(10))
-        cells.append(f"{kind} {usual:.2f} s, {tenfold:.2f} s ({tenfold / usual:.1f}x)")
-    print(f"{interface:21} {title:17}", *(f"{cell:32}" for cell in cells), f"{memory() - before:+} MiB", flush=True)
+        *usual, (tenfold, peak) = (cost_of(partial(run, feature, make(scale))) for scale in (1, 1, 1, 10))
+        seconds, growth = statistics.mean(one for one, _ in usual), peak - max(held for _, held in usual)
+        cells.append(f"{kind} {seconds:.2f} s, {tenfold:.2f} s ({tenfold / seconds:.1f}x), {growth:+} MiB")
+    print(f"{interface:21} {title:17}", *(f"{cell:42}" for cell in cells), flush=True)
+
+
+def words_of(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else str(value)]
 
 
 def serve(model: Path, settings: Json) -> LiveServer:
-    given = ((flag(name), *(value if isinstance(value, list) else [str(value)])) for name, value in settings.items())
+    given = ((flag(name), *words_of(value)) for name, value in settings.items())
     return LiveServer(model, *(word for words in given for word in words))
 
 
@@ -158,8 +197,7 @@ def generation(model: Path, settings: Json, features: dict[str, Json], routes: I
     with serve(model, settings) as server:
         for title, feature in features.items():
             for route in routes:
-                if title not in NOT_OFFERED.get(route, ()):
-                    measure(route, title, partial(over_http, server, route), feature, JOBS)
+                measure(route, title, partial(over_http, server, route), feature, JOBS)
             measure("run-batch", title, partial(as_batch, server, CHAT), feature, JOBS)
     with LLM(model, log_level="warning", **settings) as llm:
         for title, feature in features.items():
@@ -180,9 +218,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, base = Path(folder), {"load_format": "dummy", "kv_cache_memory_bytes": "64M"}
         write_model(model, "LlamaForCausalLM")
-        adapters = {"lora_modules": [f"adapter={folder}"]}
-        generation(model, base | adapters, FEATURES, [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
-        for title, settings in ENGINES.items():
+        equipped = {"lora_modules": [f"adapter={folder}"], "tool_call_parser": "hermes"}
+        generation(model, base | equipped, FEATURES, [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
+        draft = {"draft model": {"speculative_config": {"model": folder}}}
+        for title, settings in (ENGINES | draft).items():
             generation(model, base | settings, {title: PLAIN}, [CHAT])
         pooling(model, base | {"runner": "pooling"}, ["embed"])
         write_model(model, "LlamaForSequenceClassification")

@@ -59,7 +59,10 @@ def allow_most_files() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Otherwise malloc gives each large activation back to the kernel, and the next one faults its pages in again."""
+    """Otherwise malloc gives each large activation back to the kernel, and the next one faults its pages in again.
+
+    It still does that with those of over 64 MiB, which is the size of a thread's heaps.
+    """
     trim_threshold, top_pad, most_mappings = -1, -2, -4
     for option, value in ((trim_threshold, 256 << 20), (top_pad, 64 << 20), (most_mappings, 0)):
         ctypes.CDLL(None).mallopt(option, value)

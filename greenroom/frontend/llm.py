@@ -1,5 +1,6 @@
 """The offline interface."""
 
+import copy
 import functools
 import itertools
 import os
@@ -26,7 +27,6 @@ from greenroom.frontend.outputs import (
 from greenroom.frontend.requests import Options, Request
 from greenroom.frontend.vectors import Task, VectorJob, check_pairs
 from greenroom.jobs import progress_bar, work_through
-from greenroom.models.hub import load_tokenizer
 from greenroom.sampling import LoRARequest, PoolingParams, SamplingParams
 
 T = TypeVar("T")
@@ -149,7 +149,7 @@ class LLM:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         """Not the engine's own, since transformers leaves a call's truncation and padding switched on."""
-        return load_tokenizer(self._frontend.model.tokenizer_folder)
+        return copy.deepcopy(self._frontend.tokenizer.pretrained)
 
     def close(self) -> None:
         """Stop the engine now, rather than when this object or its process goes."""

@@ -61,11 +61,13 @@ class Vetter:
             except (EOFError, ConnectionError):
                 self._process = None
                 if process and await process.wait() not in (-signal.SIGKILL, -signal.SIGTERM):
-                    return Verdict(f"it is too complex to compile in {self._cpu_seconds:g} s")
+                    break
             except BaseException:  # cancelled too, or the next caller would get this one's answer
                 self.close()
                 raise
-        raise UnavailableError("The process that checks grammars keeps dying")
+        if not process:
+            raise UnavailableError("The process that checks grammars does not start")
+        return Verdict(f"it is too complex to compile in {self._cpu_seconds:g} s")
 
     async def _start(self) -> Verdict:
         command = sys.executable, "-P", "-m", vetting_process.__name__, str(self._cpu_seconds)

@@ -38,6 +38,7 @@ class ApiServer(Frontend):
 
         Call the result before the reply's last bytes, since the client may then ask another API server at once.
         """
+        self.check_open()
         counts, most, held = self.board.admitted, self.settings.max_num_queued_reqs, 1
 
         def release() -> None:

@@ -189,9 +189,9 @@ def test_scaling_and_rolling_restarts_lose_nothing(server, twin):
 def test_with_one_rank_a_stream_waits_for_its_replacement_up_to_a_deadline(tiny_model, tmp_path):
     flags = "--failover-timeout", "10", "--step-timeout", "4", "--max-restarts", "50"
     with faulty(tiny_model, tmp_path / "broken", *flags) as server:
-        expected, events = joined(server.stream(**LONG)), begun(server.stream(**LONG))
+        expected, events = joined(server.stream(**STEADY)), begun(server.stream(**STEADY))
         server.signal("engine", 0, signal.SIGKILL)
-        assert joined(events) == expected
+        assert joined(events) == expected and server.metric("greenroom:failovers_total") == 1
         assert server.call("/v1/completions", {"prompt": "Hi", "seed": HANG})[0] == 500
         assert "hung: a step took over 4 s" in server.log
 
@@ -226,8 +226,9 @@ def test_sigterm_drains(tiny_model, tmp_path, ending):
         worker = psutil.Process(server.signal("worker", 0, signal.SIGSTOP))
         os.killpg(server.process.pid, signal.SIGTERM)
         if ending != "deadline":
-            wait_for(lambda: server.call("/ready")[0] == 503)
+            wait_for(lambda: all(server.call("/ready")[0] == 503 for _ in range(10)))  # from both API servers
             assert (server.call("/v1/completions", LONG)[0], server.call("/health")[0]) == (503, 200)
+            assert server.call("/tokenize", {"prompt": "Hi"})[0] == 503
         worker.resume()
         if ending == "finish":
             assert len(joined(events)[0]["tokens"]) == STEADY["max_tokens"]

@@ -99,7 +99,8 @@ def test_a_lost_supervisor_is_an_error_and_not_a_hang(tiny_model, monkeypatch):
         return hand_over(*arguments)
 
     before = set(psutil.Process().children())
-    with LLM(tiny_model) as llm:
+    with LLM(tiny_model, chat_template="{{ messages[0].content }}!") as llm:
+        assert llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "Hi!"
         (supervisor,) = set(psutil.Process().children()) - before
         monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", hand_over_late)
         for _ in range(2):

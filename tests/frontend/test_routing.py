@@ -98,7 +98,7 @@ def test_a_new_coordinator_rebuilds_its_view_from_the_ranks(server):
     for api in (0, 1):  # new ones know only what the new coordinator tells them
         pid = server.signal("api", api, 9)
         server.wait_until_back("api", api, pid)
-    wait_for(lambda: server.actors()["engine", 0]["report_age_seconds"] > 0.3)
+    wait_for(lambda: server.actors()["engine", 0]["report_age_seconds"] > 2)
     for prompt in [*prompts, *prompts[::-1]]:
         assert server.complete(prompt=prompt)["usage"]["prompt_tokens_details"]["cached_tokens"] == 896
 

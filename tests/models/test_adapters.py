@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM
 from greenroom import LLM, LoRARequest, RequestError, SamplingParams
 from greenroom.errors import ConfigError
 from greenroom.frontend.adapters import AdapterShelf
-from tests.actors.test_supervision import begun
+from tests.actors.faulty_server import PACED
+from tests.actors.test_supervision import begun, faulty
 from tests.models_for_tests import FAMILIES, write_tiny_model
 from tools.in_process import Engine, ours_and_theirs, request_of
-from tools.live_server import LiveServer, joined
+from tools.live_server import joined
 
 KINDS = {
     "all": {"target_modules": "all-linear", "r": 16, "lora_alpha": 8},
@@ -110,7 +111,7 @@ def test_every_api_server_and_rank_has_the_same_adapters(model, adapters, tmp_pa
     first, second, _ = adapters
     modules = "--lora-modules", f"first={first}", json.dumps({"name": "second", "path": str(second)})
     flags = "-dp", "2", "-tp", "2", "--admin-key", "secret", "--kv-cache-memory-bytes", "8M"
-    with LiveServer(model, *modules, *flags) as server:
+    with faulty(model, tmp_path / "none", *modules, *flags) as server:
         scored = server.complete(model="first", echo=True, **ASK | {"max_tokens": 0})["choices"][0]["logprobs"]
         logprobs = adapters[first](torch.tensor([ASK["prompt"]])).logits[0, :-1].log_softmax(-1)
         expected = logprobs[range(39), ASK["prompt"][1:]]
@@ -122,11 +123,11 @@ def test_every_api_server_and_rank_has_the_same_adapters(model, adapters, tmp_pa
         assert [one["id"] for one in server.call("/v1/models")[1]["data"]] == [str(model), "a/b", "first", "second"]
         assert all(answer("a/b") == answer("first") != answer(None) for _ in range(5))
 
-        long = ASK | {"max_tokens": 400}
+        long = ASK | {"max_tokens": 400, "seed": PACED}
         twin, events = joined(server.stream(model="first", **long)), begun(server.stream(0, model="a/b", **long))
         assert load(second, load_inplace=True) == 200
         pid = server.signal("worker", 0, signal.SIGKILL)
-        assert joined(events) == twin
+        assert joined(events) == twin and server.metric("greenroom:failovers_total")
         server.wait_until_back("worker", 0, pid)
         server.wait_until_back("api", 0, server.signal("api", 0, signal.SIGKILL))
         assert all(answer("a/b", rank) == answer("second") != answer("first") for rank in (0, 1, 0, 1))

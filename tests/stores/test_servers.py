@@ -131,6 +131,8 @@ def test_servers_share_mooncake_and_do_without_it(model, mooncake):
             for server in servers:
                 stack.push(server)
             first, second, split = (server.wait_until_serving() for server in servers)
+            fresh = iter(range(10_000, 20_000))
+            wait_for(lambda: ask(split, prompt(next(fresh))) and split.metric(SAVES, outcome="kept"))
             assert ask(split, wait_for(is_shared))[1] == 0  # its blocks are other bytes
 
             long = SCORED | {"prompt": prompt(1), "max_tokens": 400}
