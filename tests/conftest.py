@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.models_for_tests import write_tiny_model

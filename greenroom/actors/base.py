@@ -43,7 +43,11 @@ class Actor:
         self.loop.set_exception_handler(self._on_loop_error)
         self.spawn(self._beat())
         self.spawn(self._start())
-        await self._ended
+        try:
+            await self._ended
+        finally:
+            for task in self._tasks:
+                task.cancel()
 
     async def start(self) -> None:
         """Returns when the actor is ready."""

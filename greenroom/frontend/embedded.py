@@ -86,5 +86,7 @@ class EmbeddedEngine:
         with self._gate:
             self._open, calls = False, list(self._calls)
         await asyncio.gather(*map(asyncio.wrap_future, calls), return_exceptions=True)
+        running.cancel()
+        await asyncio.wait([running])  # its heartbeats need the mailbox
         frontend.vetter.close()
         frontend.supervisor.close()

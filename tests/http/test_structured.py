@@ -1,4 +1,3 @@
-import asyncio
 import json
 import re
 import signal
@@ -7,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pydantic
 import pytest
+import uvloop
 from transformers import AutoTokenizer
 
 from greenroom.errors import RequestError
@@ -101,7 +101,7 @@ def test_a_grammar_that_takes_too_long_is_killed_and_the_next_is_vetted():
         await vetter.check(structure_grammar(Structure("regex", "a")), "regex")
         vetter.close()
 
-    asyncio.run(run())
+    uvloop.run(run())
 
 
 def test_a_grammar_is_not_blamed_for_a_kill_from_outside():
@@ -113,7 +113,7 @@ def test_a_grammar_is_not_blamed_for_a_kill_from_outside():
         assert await vetter.check(grammar := structure_grammar(Structure("regex", "b")), "regex") == grammar
         vetter.close()
 
-    asyncio.run(run())
+    uvloop.run(run())
 
 
 def test_a_slow_grammar_sits_steps_out_and_its_batch_mates_go_on(tiny_model):
