@@ -70,7 +70,7 @@ def test_it_matches_one_worker(server, expected):
 
 
 def test_killing_a_worker_changes_no_stream(server):
-    request = STREAM | {"max_tokens": 200}
+    request = STREAM | {"max_tokens": 200 if server.split in ("tp", "pp") else 120}  # the others' steps are slower
     alone, place = joined(server.stream(**request)), 0 if server.split == "ep and dp" else 1
     failovers = server.metric("greenroom:failovers_total")
     streams = [begun(server.stream(rank, **request)) for rank in (None, 0, 0)]

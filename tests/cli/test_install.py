@@ -13,7 +13,11 @@ def test_a_built_wheel_serves_outside_the_checkout(tiny_model, tmp_path):
     (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", site, wheel], check=True)
     (tmp_path / "numba.py").write_text("raise SystemExit('the working directory must not be imported from')")
+    with (site / "greenroom/http/ui.html").open("a") as page:
+        page.write("the installed copy")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    with LiveServer(tiny_model, command=[str(site / "bin/greenroom")], **options) as server:
+    with LiveServer(tiny_model, "--kernels", "reference", command=[str(site / "bin/greenroom")], **options) as server:
         assert server.complete(prompt="Hi", ignore_eos=True)["usage"]["completion_tokens"] == 16
-    assert list(site.glob("greenroom/kernels/cpu/__pycache__/*.nbc"))  # so it was the installed copy that ran
+        assert server.open("/ui").read().endswith(b"the installed copy")
+    sources = [{path.relative_to(top) for path in top.glob("greenroom/**/*.py")} for top in (site, ROOT)]
+    assert sources[0] == sources[1]

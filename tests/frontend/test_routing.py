@@ -1,4 +1,5 @@
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ from greenroom.actors.board import Board
 from greenroom.actors.coordinator import RankView
 from greenroom.engine.hashing import landmark_at_or_before, landmark_key
 from greenroom.frontend.routing import Router
-from tools.live_server import LiveServer, wait_for
+from tools.live_server import LiveServer
 
 HASHES = [random.Random(depth).randbytes(32) for depth in range(500)]
 
@@ -98,7 +99,7 @@ def test_a_new_coordinator_rebuilds_its_view_from_the_ranks(server):
     for api in (0, 1):  # new ones know only what the new coordinator tells them
         pid = server.signal("api", api, 9)
         server.wait_until_back("api", api, pid)
-    wait_for(lambda: server.actors()["engine", 0]["report_age_seconds"] > 2)
+    time.sleep(3)  # no client can choose an API server, to see that each has heard from the coordinator
     for prompt in [*prompts, *prompts[::-1]]:
         assert server.complete(prompt=prompt)["usage"]["prompt_tokens_details"]["cached_tokens"] == 896
 

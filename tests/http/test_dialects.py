@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import jiter
@@ -102,7 +103,10 @@ def test_every_dialect_gives_the_same_reply_streamed_or_not_wherever_it_is_cut(c
     for seed, (forced, thinks) in enumerate([*itertools.product([None, "ping", "say"], [False, True])] * 6):
         most, stop = rng.choice([rng.randint(1, 40), 200]), rng.choice([[], [], ["e"], ['": ', "never"]])
         case = forced, most, stop, {"seed": seed} | (brief_thought if thinks else {})
-        replies = {way(clients[0], streamed, *case) for way in (by_chat, by_responses) for streamed in (False, True)}
+        ways = (by_chat, clients[0]), (by_responses, clients[0]), (by_messages, clients[1])
+        with ThreadPoolExecutor(6) as pool:
+            asked = [pool.submit(way, client, streamed, *case) for way, client in ways for streamed in (False, True)]
+        replies = {reply.result() for reply in asked[:4]}
         assert len(replies) == 1, (case, replies)
         ((reasoning, text, name, arguments, cut),) = replies
         expected = (
@@ -112,7 +116,7 @@ def test_every_dialect_gives_the_same_reply_streamed_or_not_wherever_it_is_cut(c
             jiter.from_json(arguments.encode() or b"{}", partial_mode=True) if name else None,
             cut,
         )
-        assert [by_messages(clients[1], streamed, *case) for streamed in (False, True)] == [expected] * 2, case
+        assert [reply.result() for reply in asked[4:]] == [expected] * 2, case
         if name and not cut:
             assert (name, list(expected[3])) == (forced, ["word"] if forced == "say" else [])
         seen.add((bool(reasoning), bool(text), name, cut))
