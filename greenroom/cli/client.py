@@ -42,6 +42,8 @@ def opened(url: str, key: str | None, path: str, body: Any = None) -> Iterator[H
         raise RequestError(
             f"The server refused, with status {error.code}: {printable(reason)}", status=error.code
         ) from None
+    except BrokenPipeError:  # the caller's own output: urllib wraps one that comes of sending
+        raise
     except (OSError, ValueError, HTTPException) as error:
         raise GreenroomError(f"No answer from {url}: {getattr(error, 'reason', error)}") from None
 

@@ -114,3 +114,5 @@ def main() -> None:
         sys.exit(f"greenroom: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as under `| head`; a normal exit would try to flush again
+        os._exit(141)

@@ -1,6 +1,7 @@
 """The commands that users run against a server, and batch files."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -38,6 +39,15 @@ def test_chat_remembers_until_it_is_told_to_start_over(smol_server):
     one = prompt_tokens("Hi\n")
     assert prompt_tokens("Hi\n\n/new\nHi\n") == 2 * one < prompt_tokens("Hi\nHi\n")
     assert "does not exist" in run("chat", "--url", smol_server.url, "--model-name", "other", "-q", "Hi").stderr
+
+
+def test_chat_ends_quietly_when_its_output_is_closed(smol_server):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        command = [*COMMAND, "chat", "--url", smol_server.url, "-q", "Say hello."]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (141, "")
 
 
 def test_status_lists_every_actor(smol_server):
