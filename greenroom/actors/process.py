@@ -106,6 +106,12 @@ class Child:
             return sum(psutil.Process(self.pid).cpu_times()[:2])
         return 0.0
 
+    def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP has stopped the process."""
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
     async def _watch(self) -> Death:
         loop, said = asyncio.get_running_loop(), b""
         self._lifeline.setblocking(False)

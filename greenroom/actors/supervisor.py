@@ -290,8 +290,8 @@ class Supervisor:
     async def _check_pulses(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for member in self._host.members.values():
-                member.check_pulse()
+            for unit in self._units:
+                unit.check_pulses()
             if self._nodes:
                 self._nodes.tick()
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from greenroom.actors.base import Context
+from greenroom.actors.base import TICK_SECONDS, Context
 from greenroom.actors.network import Network
 from greenroom.actors.process import Child, Death, Launcher
 from greenroom.actors.restarts import RestartPolicy
@@ -23,6 +23,7 @@ from greenroom.messages import ActorStatus, Role, State
 
 FROZEN_TICKS = 5  # without a heartbeat and without using the CPU
 BUSY_TICKS = 60  # without a heartbeat at all
+DEVICE_ROLES = "worker", "inspector"  # they start CUDA, during which torch holds the GIL and no heartbeat gets out
 CAUSE_SECONDS = 1.0  # how long a death may be noticed after those that it caused
 PLANNED = Death("restarted on request", "done")
 
@@ -63,6 +64,7 @@ class Member:
     ready: bool = False
     address: str = ""
     silent_ticks: int = 0
+    stopped_ticks: int = 0
     cpu_seconds: float = 0.0
 
     @property
@@ -74,12 +76,24 @@ class Member:
         if not self.child:
             return
         self.silent_ticks += 1
-        if self.silent_ticks == 2:
+        if self.post.role in DEVICE_ROLES and not self.ready:
+            self._check_device_start(self.child)
+        elif self.silent_ticks == 2:
             self.cpu_seconds = self.child.cpu_seconds()
         elif self.silent_ticks >= FROZEN_TICKS:
             before, self.cpu_seconds = self.cpu_seconds, self.child.cpu_seconds()
             if self.cpu_seconds - before < 0.02 or self.silent_ticks >= BUSY_TICKS:
                 self.child.kill(Death(f"frozen: no heartbeat for {self.silent_ticks} s", "killed"))
+
+    def _check_device_start(self, child: Child) -> None:
+        """A process that waits for a device's driver is silent and idle, so only its state shows that it is frozen."""
+        self.stopped_ticks = self.stopped_ticks + 1 if child.is_stopped() else 0
+        if self.stopped_ticks >= FROZEN_TICKS:
+            child.kill(Death(f"frozen: stopped by a signal for {self.stopped_ticks} s", "killed"))
+        # A download may take any time, so the inspector's limit is on its silence and not on its whole start.
+        timeout = self.unit.host.config.start_timeout
+        if self.post.role == "inspector" and self.silent_ticks * TICK_SECONDS > max(timeout, FROZEN_TICKS):
+            child.kill(Death(f"hung: no heartbeat for over {timeout:g} s (--start-timeout)", "crash"))
 
 
 def _followed_peer(death: asyncio.Future[Death]) -> bool:
@@ -94,6 +108,7 @@ class Unit(ABC):
         self.restarts = 0
         self.last_death: str | None = None
         self.policy = RestartPolicy(host.config.max_restarts)
+        self._start_ticks = 0
         self._ready_at: float | None = None
         self._died_at: float | None = None
 
@@ -128,6 +143,20 @@ class Unit(ABC):
             self._died_at, self.restarts = self._died_at or now, self.restarts + 1
             self._become("starting")
             await asyncio.sleep(delay or 0)
+
+    def check_pulses(self) -> None:
+        """Called once a tick. Ends members that are frozen, and a start that has outlasted --start-timeout."""
+        for member in self.members:
+            member.check_pulse()
+        starting = [member for member in self.members if member.post.role == "worker" and not member.ready]
+        if not starting:
+            return
+        self._start_ticks += 1
+        # Workers wait for one another as they start, so the one that is silent is the likeliest cause.
+        culprit = max(starting, key=lambda member: member.silent_ticks)
+        timeout = self.host.config.start_timeout
+        if culprit.child and self._start_ticks * TICK_SECONDS > timeout:
+            culprit.child.kill(Death(f"hung: not ready after {timeout:g} s (--start-timeout)", "crash"))
 
     def note_ready(self, member: Member) -> None:
         member.ready = True
@@ -169,6 +198,7 @@ class Unit(ABC):
 
     async def _live(self) -> tuple[Post | None, str, Death]:
         host, children = self.host, []
+        self._start_ticks = 0
         try:
             with ExitStack() as handed_over:
                 posts, life = self.posts(handed_over), f"{next(_lives)}@{NODE}"

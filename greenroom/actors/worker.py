@@ -55,7 +55,7 @@ class Worker(Actor):
         self._record, self._store = StepRecord(record), store
         self._mover: Mover | None = None
         self._finished = self._finished_at_tick = 0
-        self._start_seconds = self._step_seconds = self._started = 0.0
+        self._step_seconds = self._started = 0.0
         self._warm = asyncio.Event()
         self._pin(pin_cpus, pin_memory)
 
@@ -85,9 +85,6 @@ class Worker(Actor):
             self.coordinator.send(Wake(self._life, self._lockstep.wave))
 
     def tick(self) -> None:
-        self._start_seconds += 0 if self._warm.is_set() else TICK_SECONDS
-        if self._start_seconds > self.config.start_timeout:
-            raise GreenroomError(f"hung: not ready after {self.config.start_timeout:g} s (--start-timeout)")
         stuck = self._record.running and self._finished == self._finished_at_tick
         self._finished_at_tick, self._step_seconds = self._finished, self._step_seconds + TICK_SECONDS if stuck else 0.0
         if self._step_seconds > self.config.step_timeout:
