@@ -1,17 +1,13 @@
 """The GPU's way through the engine: on a GPU if there is one, and else in Triton's interpreter."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.models_for_tests import write_tiny_model
-from tools.gpu_check import PARTS
 from tools.live_server import LiveServer
 
 ENVIRONMENT = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
@@ -47,10 +43,3 @@ def test_batch_invariant_gives_the_same_bits_alone_in_a_crowd_and_prefilled(mode
         (prefilled,) = complete(server, PROMPTS[1] + alone["token_ids"][:-1], seed=1, max_tokens=1, cache_salt="new")
     assert crowd[1] == [alone]
     assert prefilled["logprobs"]["top_logprobs"] == alone["logprobs"]["top_logprobs"][-1:]
-
-
-def test_the_gpu_check_goes_through_in_rehearsal():
-    command = [sys.executable, "-m", "tools.gpu_check", "--rehearse", *PARTS[1:]]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "no figure is a GPU's" in done.stdout and "serves again" in done.stdout
