@@ -1,6 +1,11 @@
-"""`greenroom`, with workers that misbehave on certain seeds, or while the file named by BROKEN_RANKS lists them."""
+"""`greenroom`, with workers that misbehave on certain seeds, or while the file named by BROKEN_RANKS lists them.
 
+STALLS may name a JSON file of the seconds for which actors stall as they start: {"worker-0": 8, "download": 3}.
+"""
+
+import ctypes
 import itertools
+import json
 import os
 import resource
 import time
@@ -14,8 +19,31 @@ ABORT, RAISE, SLOW, HANG, RAISE_IN_DECODE = 661, 662, 663, 664, 665
 PACED = 666  # so that a stream is sure to be running when something befalls it
 
 
+def stall_seconds(what):
+    path = os.environ.get("STALLS")
+    return json.loads(Path(path).read_text()).get(what, 0) if path else 0
+
+
+def hold_the_gil(context):
+    """As torch does while CUDA starts: the process uses no CPU, and none of its other threads can run."""
+    ctypes.PyDLL(None).sleep(stall_seconds(context.name.partition(".")[0]))
+
+
+def inspector(context):
+    from greenroom.inspection import inspector
+
+    def inspect_model(*arguments, inspect_model=inspector.inspect_model):
+        time.sleep(stall_seconds("download"))
+        hold_the_gil(context)
+        return inspect_model(*arguments)
+
+    inspector.inspect_model = inspect_model
+    return inspector.Inspector(context)
+
+
 def worker(context, **arguments):
     from greenroom.actors.worker import Worker
+    from greenroom.models.team import Team
     from greenroom.runner.copies import Download
     from greenroom.runner.runner import Runner
 
@@ -32,14 +60,20 @@ def worker(context, **arguments):
         time.sleep(0.01 * (PACED in map(seed_of.get, decoding)))
         return forward(runner, plan, loads)
 
+    def connect(team, *arguments, connect=Team.connect):
+        hold_the_gil(context)
+        connect(team, *arguments)
+
     if str(context.index) in Path(os.environ["BROKEN_RANKS"]).read_text():
         raise OSError("the device fell off the bus")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     Runner.forward, seed_of, polls = forward, {}, itertools.count()
+    Team.connect = connect
     Download.done = property(lambda _: next(polls) % 20 == 0)  # as on a GPU, so that steps queue
     return Worker(context, **arguments)
 
 
 if __name__ == "__main__":
     pool.ENTRIES["worker"] = "tests.actors.faulty_server:worker"
+    pool.ENTRIES["inspector"] = "tests.actors.faulty_server:inspector"
     main()

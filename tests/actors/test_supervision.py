@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -20,6 +22,7 @@ import pytest
 import uvloop
 
 from greenroom.actors.process import Child, Death
+from greenroom.actors.unit import FROZEN_TICKS
 from tests.actors.faulty_server import ABORT, HANG, PACED, RAISE, RAISE_IN_DECODE, SLOW
 from tools import chaos
 from tools.live_server import COMMAND, LiveServer, is_running, joined, wait_for
@@ -27,11 +30,23 @@ from tools.live_server import COMMAND, LiveServer, is_running, joined, wait_for
 LONG = {"prompt": "Hi", "seed": 3, "max_tokens": 1500, "ignore_eos": True, "return_token_ids": True}
 STEADY = LONG | {"seed": PACED, "max_tokens": 400}  # four seconds at the least
 ENDLESS = LONG | {"max_tokens": 32000}
+LONG_STALL = FROZEN_TICKS + 3  # seconds
+FOR_EVER = 10_000
 
 
-def faulty(model, broken, *flags):
+def plant_stalls(broken, stalls):
+    path = broken.with_suffix(".stalls")
+    path.write_text(json.dumps(stalls))
+    return path
+
+
+def faulty(model, broken, *flags, stalls=None):
     broken.write_text("")
-    environment = os.environ | {"BROKEN_RANKS": str(broken), "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment = os.environ | {
+        "BROKEN_RANKS": str(broken),
+        "STALLS": str(plant_stalls(broken, stalls or {})),
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
     return LiveServer(model, *flags, command=[sys.executable, "-m", "tests.actors.faulty_server"], env=environment)
 
 
@@ -100,6 +115,42 @@ def test_frozen_actors_are_replaced_but_a_slow_step_is_left_alone(server):
         server.wait_until_back(role, 0, pid)
         assert f"{role} 0 (pid {pid}) died: frozen" in server.log
     assert restarts(server) == before + 1
+
+
+def test_a_start_that_holds_the_gil_is_left_alone(tiny_model, tmp_path):
+    stalls = {"inspector-0": LONG_STALL, "worker-0": LONG_STALL}
+    with faulty(tiny_model, tmp_path / "none", "--max-restarts", "0", stalls=stalls) as server:
+        assert server.complete(prompt="Hi")["choices"]
+        assert "died" not in server.log
+
+
+def test_a_worker_that_is_stopped_as_it_starts_is_replaced(server, broken):
+    plant_stalls(broken, {"worker-0": FOR_EVER})
+    try:
+        killed = server.signal("worker", 0, signal.SIGKILL)
+        wait_for(lambda: server.actors()["worker", 0]["pid"] not in (killed, None))
+        stopped = server.signal("worker", 0, signal.SIGSTOP)
+    finally:
+        plant_stalls(broken, {})
+    server.wait_until_back("worker", 0, stopped)
+    assert f"worker 0 (pid {stopped}) died: frozen: stopped by a signal" in server.log
+
+
+@pytest.mark.parametrize(
+    ("stalls", "last_words"),
+    [
+        # The download outlasts the timeout and is left alone. The other worker waits for the one that is stuck.
+        ({"download": LONG_STALL, "worker-0-1": FOR_EVER}, r"worker 0/1 \(pid \d+\) died: hung: not ready after 6 s"),
+        ({"inspector-0": FOR_EVER}, r"inspector 0 \(pid \d+\) died: hung: no heartbeat for over 6 s"),
+    ],
+    ids=["worker", "inspector"],
+)
+def test_a_start_that_holds_the_gil_for_ever_is_ended(tiny_model, tmp_path, stalls, last_words):
+    flags = "-tp", "2", "--start-timeout", "6", "--max-restarts", "0"
+    with contextlib.ExitStack() as stack:
+        server = stack.push(faulty(tiny_model, tmp_path / "none", *flags, stalls=stalls))
+        assert server.process.wait(300) == 1
+        assert re.fullmatch(rf"greenroom: error: {last_words} \(--start-timeout\)", server.log.splitlines()[-1])
 
 
 def test_a_killed_api_server_costs_only_its_own_connections(server, twin):
