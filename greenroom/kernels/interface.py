@@ -151,6 +151,10 @@ class Kernels(ABC):
         """Like `pack`, and as one tensor too, but it stays small. Experts' results are stacked."""
         return self.pack(weight.values(), gated)
 
+    def packed_bytes(self, outputs: int, inputs: int, precision: torch.dtype | Coding, gated: bool = False) -> int:
+        """The size of what `pack` or `pack_quantized` returns for one such weight, padding included."""
+        return outputs * inputs * (torch.float32 if isinstance(precision, Coding) else precision).itemsize
+
     @abstractmethod
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         """The given rows of a weight, as a residual stream."""

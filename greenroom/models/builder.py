@@ -140,7 +140,8 @@ class Builder:
 
         kernels, plan = self.kernels, self.planner.plan(experts)
         matrix = Matrix(torch.empty(0), plan.outputs, plan.inputs, None, activation, gated, coding=plan.coding)
-        self.weight_bytes += plan.size(self.dtype)
+        expert_bytes = kernels.packed_bytes(plan.outputs, plan.inputs, plan.coding or self.dtype, gated)
+        self.weight_bytes += len(experts) * expert_bytes + sum(order.nbytes for order in plan.permutations)
         self.expected |= plan.expected()
         self._weights.append(Weight(load, partial(setattr, matrix, "packed")))
         if plan.permutations:

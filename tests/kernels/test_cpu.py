@@ -67,6 +67,15 @@ def test_quantized_weights_on_older_processors(name, integer_bits):
     python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests, str(HERE / "test_quantized.py"), **environment)
 
 
+def test_sizes_under_the_narrower_vectors():
+    """Weights are padded to a vector's width, so what they take depends on the processor."""
+    if target.LANES == 8:
+        pytest.skip("this processor runs the same code")
+    files = HERE / "test_quantized.py", HERE.parent / "models/test_quantized.py", HERE.parent / "inspection"
+    tests = "(cpu and packed_bytes) or declared_size or test_inspector"
+    python("-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", tests, *map(str, files), **as_processor("haswell"))
+
+
 def test_importing_starts_no_thread():
     script = (
         "import numba, psutil, torch; before = psutil.Process().num_threads();"

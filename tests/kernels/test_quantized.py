@@ -139,3 +139,14 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, back_end, coding, sized):
     x, matrix = activations(sized(230, 18), weight), matrix_of(kernels, weight, None, "silu", True)
     alone = cpu_kernels(1) if back_end == "cpu" else kernels
     assert_rows_are_independent(kernels, alone, len(x), lambda k, rows: k.linear(x[rows], matrix))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, False), (38, 301, True), (66, 64, True), (97, 7, False)], ids=str)
+def test_packed_bytes_is_the_size_of_what_is_packed(kernels, shape):
+    outputs, inputs, gated = shape
+    for coding in CODINGS.values():
+        weight = random_weight(coding, outputs, inputs)
+        assert kernels.packed_bytes(*weight.codes.shape, coding, gated) == kernels.pack_quantized(weight, gated).nbytes
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        packed = kernels.pack(torch.ones(outputs, inputs, dtype=dtype), gated)
+        assert kernels.packed_bytes(outputs, inputs, dtype, gated) == packed.nbytes

@@ -126,7 +126,7 @@ def test_a_share_has_the_same_weights_and_stays_small(models, case):
 def test_the_declared_size_is_what_is_kept(models, case):
     build, matrices = models.share(models.pair(case)[0], CpuKernels(1))
     kept = sum(one.packed.nbytes + (0 if one.permutation is None else one.permutation.nbytes) for one in matrices)
-    assert build.weight_bytes == pytest.approx(kept, rel=0.05)
+    assert build.weight_bytes == kept
 
 
 def test_real_workers_split_an_act_order_checkpoint(models):

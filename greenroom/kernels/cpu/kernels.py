@@ -16,7 +16,7 @@ from greenroom.kernels.cpu.strip import strip_of
 from greenroom.kernels.cpu.target import LANES, PANEL, Precision
 from greenroom.kernels.cpu.tile import CHUNK, step_words
 from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
-from greenroom.kernels.quantized import Quantized
+from greenroom.kernels.quantized import Coding, Quantized
 
 _ACTIVATIONS = {
     None: matmul.PLAIN,
@@ -80,6 +80,12 @@ class CpuKernels(Kernels):
 
     def pack_quantized(self, weight: Quantized, gated: bool = False) -> Tensor:
         return quantized.pack(weight, gated)
+
+    def packed_bytes(self, outputs: int, inputs: int, precision: Precision, gated: bool = False) -> int:
+        panels = -(-outputs // PANEL)  # a gated weight's halves each fill half as many columns of the same panels
+        if isinstance(precision, Coding):
+            return panels * quantized.panel_bytes(inputs, precision)
+        return panels * matmul.panel_bytes(inputs, precision)
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         tokens, width, weights = ids.shape[0], matrix.inputs, matrix.packed

@@ -57,6 +57,11 @@ def pack(weight: Tensor, gated: bool) -> Tensor:
     return panels.view(-1).view(weight.dtype).view(len(panels), -1, PANEL, pair)
 
 
+def panel_bytes(inputs: int, dtype: torch.dtype) -> int:
+    padding = -inputs % target.pairing(dtype)
+    return PANEL * (inputs + padding) * dtype.itemsize
+
+
 @Kernel
 def embed(token: int, scratch: Floats, out: Floats, ids: Ints, weights: Stored, width: int) -> None:
     pair, gathered = pairing(weights), cast_like(scratch, weights)

@@ -65,6 +65,12 @@ def pack(weight: Quantized, gated: bool) -> Tensor:
     return torch.cat([body.flatten(1), by_panel(weight.row_scales[:, None] * FACTORS[coding.kind])], dim=1)
 
 
+def panel_bytes(inputs: int, coding: Coding) -> int:
+    strip = strip_of(coding)
+    strips = -(-inputs // strip.inputs)
+    return strips * strip.size + PANEL * torch.float32.itemsize
+
+
 def staging(coding: Coding) -> tuple[int, int, int]:
     """The last arguments of `stage`. Where groups have zeros of their own, the tile loop multiplies by those."""
     strip = strip_of(coding)

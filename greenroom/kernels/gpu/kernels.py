@@ -9,9 +9,9 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.gpu import adjust, attention, cache, epilogue, graphs, matmul, sampler, scores, stream
 from greenroom.kernels.gpu import experts as routing
 from greenroom.kernels.gpu.target import target_of
-from greenroom.kernels.gpu.weights import pack_quantized
+from greenroom.kernels.gpu.weights import layout_of, pack_quantized
 from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
-from greenroom.kernels.quantized import Quantized
+from greenroom.kernels.quantized import Coding, Quantized
 
 
 def _dense(*tensors: Tensor | None) -> None:
@@ -51,6 +51,9 @@ class TritonKernels(Kernels):
 
     def pack_quantized(self, weight: Quantized, gated: bool = False) -> Tensor:
         return pack_quantized(weight, self.device)
+
+    def packed_bytes(self, outputs: int, inputs: int, precision: torch.dtype | Coding, gated: bool = False) -> int:
+        return layout_of(precision, outputs, inputs).size
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         _dense(ids)

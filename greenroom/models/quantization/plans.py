@@ -33,14 +33,6 @@ class Plan:
             tensors |= layer.expected if layer else {part.weight.name: Expected(part.weight.shape)}
         return tensors
 
-    def size(self, dtype: torch.dtype) -> int:
-        """In bytes."""
-        row = self.inputs * dtype.itemsize
-        if coding := self.coding:
-            groups = self.inputs // coding.group if coding.group else 0
-            row = self.inputs * coding.bits // 8 + groups * (coding.scale_type.itemsize + coding.zeros) + 4
-        return len(self.experts) * self.outputs * row + sum(order.nbytes for order in self.permutations)
-
     def load(self, source: Source, expert: int, device: torch.device, dtype: torch.dtype) -> Tensor | Quantized:
         weights = (_values(source, device, piece) for piece in self.experts[expert])
         if self.coding:
