@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint gpu-bundle
 
 install: .venv/installed
 
@@ -24,3 +24,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+gpu-bundle: install
+	$(BIN)/python -m tools.gpu_bundle

@@ -38,12 +38,24 @@ def is_running(process: psutil.Process) -> bool:
 
 
 class LiveServer:
-    def __init__(self, model: str | Path, *flags: str, command: Sequence[str] = COMMAND, **options: Any) -> None:
-        self.model, self.url = str(model), ""
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed on exit)
-        self.process = subprocess.Popen(
-            [*command, "serve", self.model, "--port", "0", *flags], stderr=self._log, start_new_session=True, **options
-        )
+    def __init__(
+        self,
+        model: str | Path,
+        *flags: str,
+        command: Sequence[str] = COMMAND,
+        log_file: Path | None = None,
+        start_seconds: float = 300,
+        **options: Any,
+    ) -> None:
+        """The log is appended to `log_file`, if there is one. `options` are those of `Popen`."""
+        self.model = str(model)
+        self.url = ""
+        self._start_seconds = start_seconds
+        self._log = log_file.open("a+b") if log_file else tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed on exit)
+        self._log_start = self._log.tell()
+        options = {"start_new_session": True} | options
+        arguments = [*command, "serve", self.model, "--port", "0", *flags]
+        self.process = subprocess.Popen(arguments, stderr=self._log, **options)
 
     def __enter__(self) -> Self:
         try:
@@ -62,7 +74,7 @@ class LiveServer:
         self._log.close()
 
     def wait_until_serving(self) -> Self:
-        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, 300)
+        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, self._start_seconds)
         if not (match := re.search(r"Serving .*? (?:at|for) (\S+)", self.log)):
             raise RuntimeError(f"The server did not start:\n{self.log}")
         self.url = match[1]
@@ -70,7 +82,7 @@ class LiveServer:
 
     @property
     def log(self) -> str:
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+        return os.pread(self._log.fileno(), 1 << 24, self._log_start).decode(errors="replace")
 
     def open(self, path: str, body: Any = None, headers: dict[str, str] | None = None) -> HTTPResponse:
         """On a new connection. An error status is a reply like any other."""
@@ -91,7 +103,9 @@ class LiveServer:
         return reply
 
     def stream(self, rank: int | None = None, **body: Any) -> Iterator[dict[str, Any]]:
-        with self.open("/v1/completions", body | {"stream": True}, _pinned(rank)) as reply:
+        """A chat if the body has `messages`."""
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        with self.open(path, body | {"stream": True}, _pinned(rank)) as reply:
             for line in reply:
                 if line == b"data: [DONE]\n":
                     return
