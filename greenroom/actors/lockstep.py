@@ -44,7 +44,8 @@ class Lockstep:
             self._wake_others(self._sleeps)
         plan = IDLE if data is None else decode_plan(data)
         everyones = team.experts.gather(torch.tensor(Load.of(*int32s(plan.entries, 3)[1:])))
-        loads = [Load(*load) for load in torch.stack(everyones).view(team.ranks.size, -1, 2).amax(1).tolist()]
+        by_rank = torch.stack(everyones).view(team.ranks.size, -1, len(Load._fields)).amax(1)
+        loads = [Load(*load) for load in by_rank.tolist()]
         self._asleep = not any(load.tokens for load in loads)
         if self._asleep:
             self._sleeps += 1

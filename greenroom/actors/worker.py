@@ -96,7 +96,7 @@ class Worker(Actor):
             kernels = choose_kernels(self.config, self._model.dtype, self._placement.device, self._placement.threads)
             team = Team(self.config, kernels, self._seat)
             team.connect(f"/proc/self/fd/{self._meeting.fileno()}")
-            runner = start_runner(self.config, self._model, kernels, team, self._weights)
+            runner = start_runner(self.config, self._model, kernels, team, self._weights, self._warn)
             if self._store:
                 self._mover = Mover(self.config, self._model, kernels, self._seat, runner.caches, self._store)
             keep_freed_memory()  # only now, so that what loading took has gone back
@@ -152,6 +152,10 @@ class Worker(Actor):
         if self._results:
             stopwatch.watch(self._results, send="transfer")
         stopwatch.count_steps(self, "_finish")
+
+    def _warn(self, text: str) -> None:
+        """From the steps' thread. The supervisor logs it once, however many workers say it."""
+        self.loop.call_soon_threadsafe(self.supervisor.send, Notice(text))
 
     def _pin(self, *pins: Callable[[Placement], None]) -> None:
         for pin in pins if self.config.numa_bind else ():

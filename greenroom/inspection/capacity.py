@@ -141,7 +141,8 @@ def _profile(config: EngineConfig, info: ModelInfo, seat: Seat) -> int:
     before, _ = torch.cuda.mem_get_info(device)
     with torch.inference_mode():
         kernels = choose_kernels(config, info.dtype, device)
-        runner = start_runner(config, info, kernels, Team(config, kernels, seat), None)
+        # The workers read the self-check's verdict, and report it.
+        runner = start_runner(config, info, kernels, Team(config, kernels, seat), None, log.debug)
     after, _ = torch.cuda.mem_get_info(device)
     del runner  # only now
     return before - after

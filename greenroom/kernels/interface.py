@@ -5,10 +5,11 @@ float32 and whatever another kernel of that back end returned. Index tensors are
 step to step is in tensors, and no kernel needs their values on the host, so a step can be replayed as a graph.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,17 @@ from greenroom.kernels.quantized import Coding, Quantized
 
 # clamped_silu is gpt-oss's, and always gated; see `reference.activate`.
 Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_silu"]
+Step = Callable[[], Tensor]  # a forward pass whose inputs are at fixed addresses
+
+
+def halves(most: int) -> list[int]:
+    """`most`, and each half of it down to 1. Kernels change their ways only at powers of two, so these meet all."""
+    return list(dict.fromkeys(-(-most >> halvings) for halvings in range(most.bit_length() + 1)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS, graphs and loading a kernel each have their own way to say it."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|ALLOC_FAILED", str(error)))
 
 
 @dataclass(slots=True)
@@ -77,6 +89,14 @@ class Heads:
     cache: Tensor = field(default_factory=Tensor)
 
 
+class Prompt(NamedTuple):
+    """A sequence's place in a batch."""
+
+    sequence: int
+    first_token: int
+    length: int
+
+
 @dataclass(slots=True)
 class Batch:
     """Where a step's tokens sit, for one cache group. A sequence's tokens are adjacent, at consecutive positions."""
@@ -85,6 +105,9 @@ class Batch:
     slots: Tensor  # [tokens]: the row of `block_table` that belongs to the token's sequence
     starts: Tensor  # [sequences + 1]: each sequence's first token, then the token count
     block_table: Tensor  # [slots, blocks]. Entries behind a sliding window or past the last token are arbitrary.
+    uncached: Sequence[Prompt] = ()  # in order, some or all of the sequences that start at position 0
+    # For a graph of mixed steps: any sequence may be empty, and at most this many have several tokens.
+    most_prompts: int = 0
 
 
 class Groups(NamedTuple):
@@ -127,6 +150,9 @@ class Scores(NamedTuple):
 class Kernels(ABC):
     device = torch.device("cpu")
     batch_invariant = False
+    needs_self_check = False
+    mixed_graph_tokens = 0  # the most in a graph that has prompt tokens too; see `Batch.most_prompts`
+    process_groups: Sequence[Any] = ()  # NCCL's, whose collectives may be part of a step
 
     def set_threads(self, threads: int) -> None:  # noqa: B027 (optional)
         """Use this many host threads from now on, if the back end has any."""
@@ -135,8 +161,11 @@ class Kernels(ABC):
         """The size that a decoding step is padded to, so that few graphs serve all steps."""
         return tokens
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A quicker way to call `step`, whose result holds until the next graph runs. `step` may be run meanwhile."""
+    def capture(self, step: Step, probe: Callable[[], None] = lambda: None) -> Step:
+        """A quicker way to call `step`, whose result holds until the next graph runs. `step` may be run meanwhile.
+
+        `probe` gives the step other inputs, on which the quicker way may be tried.
+        """
         return step
 
     def interpose(self, call: Callable[[], None]) -> None:

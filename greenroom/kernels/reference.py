@@ -1,5 +1,6 @@
 """The kernels in plain torch: slow, short and obvious. They define the right answer for the other back ends."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -54,15 +55,18 @@ class ReferenceKernels(Kernels):
         return activate(product if addend is None else product + addend, matrix)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
-        keys, order = torch.where((choices >= 0) & (choices < experts), choices, experts).flatten().sort()
+        keys, order = torch.where((choices >= 0) & (choices < experts), choices, experts).flatten().sort(stable=True)
         return Groups(order.int(), torch.searchsorted(keys, torch.arange(experts + 2, device=self.device)).int())
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
         x, out = matrix.arranged(x, groups), x.new_zeros(len(groups.order), matrix.width)
         for expert, (start, end) in enumerate(pairwise(groups.starts[:-1].tolist())):
-            pairs, bias = groups.order[start:end], None if matrix.bias is None else matrix.bias[expert]
-            product = functional.linear(x[pairs // (len(out) // len(x))], matrix.packed[expert].float(), bias)
-            out[pairs] = activate(product, matrix)
+            if start == end:
+                continue
+            pairs = groups.order[start:end]
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            own = replace(matrix, packed=matrix.packed[expert], bias=bias, permutation=None)
+            out[pairs] = self.linear(x[pairs // (len(out) // len(x))], own)
         return out
 
     def mix(self, pairs: Tensor, weights: Tensor) -> Tensor:

@@ -69,7 +69,9 @@ class Change:
         ranks, inputs = len(parts) * adapters.rank, len(parts[0][1].columns)
         self._down = Matrix(torch.empty(0), ranks, inputs)
         self._up = Matrix(torch.empty(0), outputs // self.pieces, ranks // self.pieces)
-        self.bytes = len(adapters.files) * ranks * (inputs + self._up.outputs) * adapters.dtype.itemsize
+        down_bytes = adapters.kernels.packed_bytes(ranks, inputs, adapters.dtype)
+        up_bytes = adapters.kernels.packed_bytes(self._up.outputs, self._up.inputs, adapters.dtype)
+        self.bytes = len(adapters.files) * (down_bytes + self.pieces * up_bytes)
 
     def allocate(self) -> None:
         for matrix, pieces in ((self._down, 1), (self._up, self.pieces)):

@@ -35,7 +35,7 @@ class Builder:
         pooling: Pooling | None,
     ) -> None:
         self.kernels, self.team, self.dtype, self.max_len = kernels, team, getattr(torch, dtype), max_len
-        self._cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        self.cache_dtype = self.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
         self._config, self.planner, self.pooling = config, planner, pooling
         self.expected: dict[str, Expected] = {}  # of the checkpoint's tensors
         self.ignored: tuple[str, ...] = ()
@@ -104,11 +104,11 @@ class Builder:
     def assign_weights(self, packed: Mapping[str, Tensor]) -> None:
         for key, weight in enumerate(self._weights):
             weight.assign(packed[str(key)])
+        for change in self.adapters.changes:
+            change.allocate()
 
     def allocate_caches(self, blocks: list[int]) -> list[list[Tensor]]:
         """Returns each group's layers."""
-        for change in self.adapters.changes:
-            change.allocate()
         for heads in self._caches:
             heads.cache = self._new_cache(blocks[self.windows.index(heads.window)], heads)
         if self._passing:
@@ -159,4 +159,4 @@ class Builder:
         self.expected.update((piece.name, Expected(piece.shape)) for piece in pieces)
 
     def _new_cache(self, blocks: int, heads: Heads) -> Tensor:
-        return self.kernels.new_cache(blocks, self._config.block_size, heads, self._cache_dtype)
+        return self.kernels.new_cache(blocks, self._config.block_size, heads, self.cache_dtype)

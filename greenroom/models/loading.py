@@ -76,7 +76,9 @@ def declare_share(config: EngineConfig, info: ModelInfo, kernels: Kernels, team:
     return build, declare_model(build, settings, None)
 
 
-def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None) -> Model:
+def load_weights(
+    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
+) -> tuple[Builder, Model]:
     """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
 
     def packed() -> Iterator[tuple[str, Tensor]]:
@@ -89,5 +91,4 @@ def load_model(config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Te
 
     build, model = declare_share(config, info, kernels, team)
     build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
-    model.caches = build.allocate_caches([group.blocks for group in info.cache_groups])
-    return model
+    return build, model

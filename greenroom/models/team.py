@@ -103,7 +103,10 @@ class Team:
         def axis(index: int, size: int, flag: str) -> Peers:
             return Peers(kernels, index, size if seat else 1, flag, config.batch_invariant)
 
-        self._config, self._on_gpu, own = config, kernels.device.type == "cuda", seat or Seat(0, 0, 0)
+        self._config = config
+        self._kernels = kernels
+        self._on_gpu = kernels.device.type == "cuda"
+        own = seat or Seat(0, 0, 0)
         self.ranks = axis(own.rank, config.ranks_in_step, "--data-parallel-size")
         self.stages = axis(own.stage, config.pipeline_parallel_size, "--pipeline-parallel-size")
         self.tensor = axis(own.shard, config.tensor_parallel_size, "--tensor-parallel-size")
@@ -135,3 +138,5 @@ class Team:
             if peers.size > 1:
                 lines = numbers.movedim(dimension, -1).reshape(-1, peers.size).tolist()
                 peers.group, _ = distributed.new_subgroups_by_enumeration(lines, patience)
+        if self._on_gpu:
+            self._kernels.process_groups = [peers.group for peers in (*axes, self.experts) if peers and peers.group]

@@ -1,11 +1,13 @@
 """A step's inputs. They go up in one copy, and those of the model to a fixed address, where a graph finds them."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from greenroom.kernels.interface import Prompt
 from greenroom.runner.copies import upload
 
 
@@ -36,6 +38,13 @@ class Rows(NamedTuple):
         skips = places_within(self.counts) + self.skips.repeat(self.counts)
         return Rows(slots, skips, ones, np.sign(self.advances).repeat(self.counts))
 
+    def prompts_of(self, slots: Collection[int]) -> list[Prompt]:
+        if not slots:
+            return []
+        firsts = (self.counts.cumsum() - self.counts).tolist()
+        runs = zip(self.slots.tolist(), firsts, self.counts.tolist(), strict=True)
+        return [Prompt(index, first, count) for index, (slot, first, count) in enumerate(runs) if slot in slots]
+
 
 def places_within(counts: np.ndarray) -> np.ndarray:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
@@ -51,11 +60,16 @@ class InputBuffer:
         sizes = [tokens, tokens, sequences + 1, sequences, sequences]
         return Inputs(*self._buffer[: sum(sizes)].split(sizes))
 
-    def upload(self, rows: Rows, padding: int, *others: list[np.ndarray]) -> list[Tensor]:
-        """Each of `others` is joined, and comes back on the device. Padding is sequences that compute nothing new."""
-        if padding:
-            fillers = self._spare_slot, 0, 1, 0
-            rows = Rows(*(np.append(field, [filler] * padding) for field, filler in zip(rows, fillers, strict=True)))
+    def upload(self, rows: Rows, padding: int, *others: list[np.ndarray], sequences: int = 0) -> list[Tensor]:
+        """Each of `others` is joined, and comes back on the device.
+
+        Padding is sequences of one token that compute nothing new. Empty ones then make up `sequences`.
+        """
+        empty = max(0, sequences - len(rows.slots) - padding)
+        if padding or empty:
+            spares = np.full(padding + empty, self._spare_slot)
+            fillers = Rows(spares, 0 * spares, np.repeat([1, 0], [padding, empty]), 0 * spares)
+            rows = Rows(*map(np.append, rows, fillers))
         slots, skips, counts, advances = rows
         starts = np.concatenate([[0], counts.cumsum()])
         offsets = np.arange(starts[-1]) - (starts[:-1] - skips).repeat(counts)

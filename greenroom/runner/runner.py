@@ -36,8 +36,9 @@ class Runner:
     ) -> None:
         self._config, self._info, self._kernels, self._team, self._model = config, info, kernels, team, model
         self._slots = slots = Slots(config, info, kernels.device)
-        self.passes = Passes(config, kernels, team, slots, model, replayed=not info.pooling)
-        self._drafter = draft and Drafter(kernels, slots, draft, Passes(config, kernels, team, slots, draft, True))
+        self._passes = Passes(config, kernels, team, slots, model, replayed=not info.pooling)
+        self._draft_passes = draft and Passes(config, kernels, team, slots, draft, replayed=True)
+        self._drafter = draft and self._draft_passes and Drafter(kernels, slots, draft, self._draft_passes)
         self._scorer = PromptScorer(kernels, model, slots.sequences.tokens, config.max_num_seqs)
         self._sampler = Sampler(kernels, info, slots, self._scorer.open)
         # Each cache group's layers.
@@ -46,6 +47,12 @@ class Runner:
             for group in range(len(info.cache_groups))
         ]
         self._adapted = np.zeros(config.max_num_seqs, bool)
+
+    def capture_graphs(self) -> None:
+        """All of them now, rather than each when a step first needs it."""
+        self._passes.capture_all()
+        if self._draft_passes:
+            self._draft_passes.capture_all()
 
     def forward(self, plan: Plan, loads: list[Load] | None = None) -> Forwarded:
         """`loads` are those of the ranks that step together, if they differ."""
@@ -62,16 +69,17 @@ class Runner:
             self._drafter.draft(slots, counts, yields)
             changes = [], []
         sampled_slots, from_end = slots.repeat(yields), yields.repeat(yields) - 1 - places_within(yields)
-        prepared, (places, values, draw_slots, behind, rows) = self.passes.prepare(
+        prepared, (places, values, draw_slots, behind, rows) = self._passes.prepare(
             Rows(slots, 0 * slots, counts, counts),
             loads or [Load.of(counts, yields)] * team.ranks.size,
             self._is_adapted(slots),
             *changes, [sampled_slots], [from_end], [counts.cumsum().repeat(yields) - 1 - from_end],
+            uncached={admission.slot for admission in plan.admissions if not admission.computed},
         )  # fmt: skip
         if changes[0]:
             self._slots.change(places, values)
         wants_all = self._scorer.busy or pooling
-        hidden = self.passes.run(prepared, None if wants_all else rows)
+        hidden = self._passes.run(prepared, None if wants_all else rows)
         host_slots = sampled_slots.tolist() if team.stages.last else []
         if wants_all and team.stages.last:
             self._scorer.score(hidden, slots, counts)

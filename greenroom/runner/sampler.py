@@ -26,6 +26,7 @@ class Wishes:
     penalized: bool
     logprobs: int | None
     mask: Mask | None
+    guided: bool  # the mask depends on the output so far, and is not only a fixed list of allowed ids
 
 
 class Sampled(Download):
@@ -80,7 +81,9 @@ class Sampler:
             old.mask.matcher.pending.cancel()
         if bias or mask or end_ids is not None or params.penalized or params.logprobs is not None:
             min_length = admission.prompt_length + params.min_tokens
-            self._wishes[admission.slot] = Wishes(bias, end_ids, min_length, params.penalized, params.logprobs, mask)
+            self._wishes[admission.slot] = Wishes(
+                bias, end_ids, min_length, params.penalized, params.logprobs, mask, guided=admission.guide is not None
+            )
 
     def has_masks(self, slots: list[int]) -> bool:
         return bool(self._wishes) and any(self._wishes[slot].mask for slot in slots if slot in self._wishes)
@@ -125,17 +128,28 @@ class Sampler:
         return wrong
 
     def _masks_of(self, rows: dict[int, Wishes], runs: list[range], drafts: Tensor | None) -> dict[int, Bits]:
-        """Where a draft's further masks are not to be had, its token is replaced by one that is never right."""
+        """A row's mask needs the drafts only if its sequence is guided, and has drafted tokens before that row."""
         masks = {row: wishes.mask for row, wishes in rows.items() if wishes.mask}
-        if drafts is None or not masks:
-            return {row: mask.along([])[0] for row, mask in masks.items()}
-        tokens, bits, cuts = drafts.tolist(), dict[int, Bits](), []
+        guided = [run for run in runs if len(run) > 1 and run.start in masks and rows[run.start].guided]
+        guided_rows = {row for run in guided for row in run}
+        bits = {row: mask.along([])[0] for row, mask in masks.items() if row not in guided_rows}
+        if guided:
+            assert drafts is not None
+            bits |= self._masks_along_drafts(masks, guided, drafts)
+        return bits
+
+    def _masks_along_drafts(self, masks: dict[int, Mask], runs: list[range], drafts: Tensor) -> dict[int, Bits]:
+        """Masks are made on the host, so this waits for the device to give it the drafted tokens.
+
+        Where a draft's further masks are not to be had, its token is replaced by one that is never right.
+        """
+        tokens = drafts.tolist()
+        bits, cuts = dict[int, Bits](), []
         for run in runs:
-            if run.start in masks:
-                own = masks[run.start].along(tokens[run.start : run[-1]])
-                bits.update(zip(run, own, strict=False))
-                cuts.append(run[len(own) - 1])
-        drafts[self._upload(cuts)] = -1
+            own = masks[run.start].along(tokens[run.start : run[-1]])
+            bits.update(zip(run, own, strict=False))
+            cuts.append(run[len(own) - 1])
+        drafts.index_fill_(0, self._upload(cuts).long(), -1)
         return bits
 
     def _withhold(self, rows: dict[int, Wishes], slots: list[int]) -> set[int]:

@@ -1,15 +1,18 @@
 """From a device to a runner that is ready."""
 
-import re
+from collections.abc import Callable
 
 import msgspec
 import torch
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
-from greenroom.kernels.interface import Kernels
+from greenroom.kernels.interface import Kernels, is_out_of_memory
+from greenroom.logs import log
 from greenroom.messages import ModelInfo
-from greenroom.models.loading import load_model
+from greenroom.models.builder import Builder
+from greenroom.models.loading import load_weights
+from greenroom.models.model import Model
 from greenroom.models.team import Team
 from greenroom.runner.runner import Runner
 from greenroom.runner.warm_up import warm_up
@@ -19,22 +22,43 @@ SMALLER = "--max-num-batched-tokens, --max-num-seqs or --max-model-len"
 
 
 def start_runner(
-    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, weights: Descriptor | None
+    config: EngineConfig,
+    info: ModelInfo,
+    kernels: Kernels,
+    team: Team,
+    weights: Descriptor | None,
+    warn: Callable[[str], None] = log.warning,
 ) -> Runner:
-    on_gpu = kernels.device.type == "cuda"
-    if on_gpu:
+    """`warn` is told what the kernels' self-check finds."""
+    on_cpu = kernels.device.type == "cpu"
+    if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     try:
-        model, draft = load_model(config, info, kernels, team, None if on_gpu else weights), None
-        if info.draft:
-            sized = msgspec.structs.replace(info.draft, max_len=info.max_len, cache_groups=info.cache_groups)
-            draft = load_model(config.of_draft, sized, kernels, team, None)
-        runner = Runner(config, info, kernels, team, model, draft)
-        warm_up(runner, config, info.max_len, every_shape=on_gpu)
-    except RuntimeError as error:  # cuBLAS, graphs and loading a kernel each have their own way to say it
-        if not (isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error))):
+        loaded = _load_models(config, info, kernels, team, weights if on_cpu else None)
+        if kernels.needs_self_check:
+            from greenroom.runner.self_check import check_kernels  # Triton comes only with torch's GPU builds
+
+            check_kernels(config, info, loaded, warn)
+        for build, model in loaded:
+            model.caches = build.allocate_caches([group.blocks for group in info.cache_groups])
+        draft = loaded[1][1] if info.draft else None
+        runner = Runner(config, info, kernels, team, loaded[0][1], draft)
+        warm_up(runner, config, info, every_shape=not on_cpu)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
         cache = "--kv-cache-memory-bytes" if config.kv_cache_memory_bytes else "--gpu-memory-utilization"
         flags = f"{cache}, {SMALLER}" if any(group.blocks > 1 for group in info.cache_groups) else SMALLER
         raise ConfigError(f"{kernels.device} ran out of memory while starting; lower {flags}") from None
     return runner
+
+
+def _load_models(
+    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
+) -> list[tuple[Builder, Model]]:
+    """The model, and its draft if it has one."""
+    loaded = [load_weights(config, info, kernels, team, shared)]
+    if info.draft:
+        sized = msgspec.structs.replace(info.draft, max_len=info.max_len, cache_groups=info.cache_groups)
+        loaded.append(load_weights(config.of_draft, sized, kernels, team, None))
+    return loaded

@@ -43,12 +43,13 @@ class Launch(NamedTuple):
 
 
 @contextmanager
-def launches_on(gpu):
-    """Yields a dict that gains a `Launch` wherever Triton would compile a kernel."""
+def launches_on(gpu, inspect=lambda name, arguments: None):
+    """Yields a dict that gains a `Launch` wherever Triton would compile a kernel. `inspect` sees every launch."""
 
     def run(kernel, *arguments, grid, warmup, **named):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
+        inspect(kernel.__name__, [*arguments, *named.values()])
         original(kernel, *arguments, grid=grid, warmup=True, **named)
 
     def note(kernel, key, signature, device, constants, options, attributes, warmup):
@@ -57,10 +58,13 @@ def launches_on(gpu):
         launches[kernel.__name__, key] = Launch(
             kernel.__name__, named, lambda: triton.compile(source, GPUS[gpu][0], options.__dict__)
         )
+        compiled, *_ = kernel.device_caches[device]
+        compiled[key] = launches[kernel.__name__, key]  # so that the next such launch takes Triton's quick path
 
     launches, original = {}, JITFunction.run
+    device = object()  # Triton keeps what it has compiled by device, so a new one starts with nothing
     driver = SimpleNamespace(
-        get_current_device=lambda: gpu, get_current_stream=lambda _: 0, get_current_target=lambda: GPUS[gpu][0]
+        get_current_device=lambda: device, get_current_stream=lambda _: 0, get_current_target=lambda: GPUS[gpu][0]
     )
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from greenroom.errors import ConfigError
 from greenroom.kernels import reference as definitions
-from greenroom.kernels.gpu import TritonKernels, attention, float8, matmul, sampler
+from greenroom.kernels.gpu import TritonKernels, attention, float8, matmul_ways, sampler
+from greenroom.kernels.gpu.choices import Choices
 from greenroom.kernels.gpu.launch import kernel
 from greenroom.kernels.interface import Heads, Matrix, Norm
 from tests.kernels.conftest import assert_close_but_for_rounding, rounding_of
@@ -40,8 +41,8 @@ def test_every_tile_of_the_product(kernels, reference, matrix_of, dtype, gated):
     """On a GPU they must also agree to the bit, although they use different instructions."""
     (x, weight), results = problem(131, 90, 520, dtype), []
     expected = reference.linear(x, matrix_of(reference, weight, None, "silu", gated))
-    for tile in matmul._FLOAT32_TILES if dtype is torch.float32 else matmul._TILES:
-        with mock.patch.object(matmul, "_choose_tile", return_value=tile._replace(stages=2)):
+    for tile in matmul_ways.FLOAT32_TILES if dtype is torch.float32 else matmul_ways.TILES:
+        with mock.patch.object(Choices, "pick", return_value=tile._replace(stages=2)):
             results.append(kernels.linear(x, matrix_of(kernels, weight, None, "silu", gated)))
         assert_close_but_for_rounding(results[-1], expected, **FLOAT32_ROUNDING)
     if DEVICE == "cuda":

@@ -123,6 +123,25 @@ def test_every_kernel_compiles_and_fits(gpu, tmp_path):
     compile_to_fit(chosen, gpu, tmp_path)
 
 
+def test_every_way_that_tuning_tries_compiles_for_an_h100():
+    """Tuning passes over a way that fails, so nothing else would show that one never works."""
+    kernels = kernels_for("sm_90", False)
+    with launches_on("sm_90") as launches:
+        for tokens, sequences in [(1, 1), (2048, 3)]:
+            run_llama(kernels, LLAMA_8B, tokens, sequences)
+            run_experts(kernels, tokens)
+        defaults = set(launches)
+        for index in range(1, max(len(decision.ways) for decision in kernels.choices.asked.values())):
+            kernels.choices.chosen = {name: index % len(one.ways) for name, one in kernels.choices.asked.items()}
+            for tokens, sequences in [(1, 1), (2048, 3)]:
+                run_llama(kernels, LLAMA_8B, tokens, sequences)
+                run_experts(kernels, tokens)
+    others = one_for_each_tile(launch for key, launch in launches.items() if key not in defaults)
+    assert {"_multiply", "_attend"} <= {launch.name for launch in others}
+    for launch in others:
+        assert launch.compile().metadata.shared <= GPUS["sm_90"][1].shared_bytes, launch
+
+
 def run_quantized(kernels):
     """Llama-3.1-8B's shapes, with one coding for each or all of them, and gpt-oss's experts."""
     shapes = [(1, 4096, 14336), (1, 28672, 4096), (64, 6144, 4096), (8192, 28672, 4096), (8192, 4096, 14336)]

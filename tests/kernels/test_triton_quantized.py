@@ -4,10 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
+import triton.language as tl
 from torch.testing import assert_close
 
-from greenroom.kernels.gpu import float8, matmul
+from greenroom.kernels.gpu import float8, matmul_ways
+from greenroom.kernels.gpu.choices import Choices
 from greenroom.kernels.gpu.target import target_of
 from greenroom.kernels.quantized import Coding, Quantized
 from tests.kernels.conftest import assert_close_but_for_rounding
@@ -18,9 +19,7 @@ from tests.kernels.test_quantized import activations, matrix_of, random_weight
 from tests.kernels.test_triton import FLOAT8, HALF
 
 OWN_UNITS = target_of(torch.device(DEVICE, 0)).float8_units
-# Triton 3.6 compiles e4m3fnuz, but cannot interpret it.
-INTERPRETED_UNITS = ["e4m3fn"] if triton.__version__.startswith("3.6.") else ["e4m3fn", "e4m3fnuz"]
-UNITS = INTERPRETED_UNITS if DEVICE == "cpu" else [OWN_UNITS] if OWN_UNITS else []
+UNITS = ["e4m3fn", "e4m3fnuz"] if DEVICE == "cpu" else [OWN_UNITS] if OWN_UNITS else []
 # A card's FP8 units keep about 13 bits of a sum. The interpreter's are exact.
 UNITS_ROUNDING = FLOAT32_ROUNDING if DEVICE == "cpu" else {"rtol": 2e-3, "atol": 2e-3}
 
@@ -33,7 +32,9 @@ def kernels():
 @pytest.fixture(params=UNITS)
 def with_units(request, kernels):
     kernels.inner.target = kernels.inner.target._replace(float8_units=request.param)
-    return kernels
+    # The interpreter of Triton 3.6 and 3.7 has AMD's type but leaves it out of one table.
+    with mock.patch.object(tl.float8e4b8, "to_ir", lambda builder: builder.get_fp8e4b8_ty()):
+        yield kernels
 
 
 def through_float8(x):
@@ -63,8 +64,8 @@ def test_every_tile_gives_the_product_by_the_weights_rounded_once(kernels, codin
     weight = weight._replace(scales=weight.scales * 2**20, row_scales=2.0 ** weight.row_scales.log2().round() / 2**20)
     x, target = activations(19, weight, HALF), kernels.inner.target
     expected = x @ weight.values().to(HALF).float().T
-    for tile in matmul._WIDENING_TILES:
-        with mock.patch.object(matmul, "_choose_tile", return_value=tile._replace(stages=2)):
+    for tile in matmul_ways.WIDENING_TILES:
+        with mock.patch.object(Choices, "pick", return_value=tile._replace(stages=2)):
             actual = kernels.linear(x, matrix_of(kernels, weight))
         assert_close_but_for_rounding(actual, expected, **FLOAT32_ROUNDING)
         results += [actual] if tile.rows >= 64 or target.capability < 90 else []
@@ -79,8 +80,8 @@ def test_fp8_units_multiply_activations_rounded_by_row(with_units, reference, gr
     x[0, :3] = torch.tensor([-0.0, -(2.0**-20), 2.0**-20])
     weight.codes[:, 5] = float8.MINUS_ZERO.value
     expected = reference.linear(through_float8(x), matrix_of(reference, weight, bias, "silu", True), addend)
-    for tile in matmul._FLOAT8_TILES:
-        with mock.patch.object(matmul, "_choose_tile", return_value=tile._replace(stages=2)):
+    for tile in matmul_ways.FLOAT8_TILES:
+        with mock.patch.object(Choices, "pick", return_value=tile._replace(stages=2)):
             results.append(with_units.linear(x, matrix_of(with_units, weight, bias, "silu", True), addend))
         assert_close_but_for_rounding(results[-1], expected, **UNITS_ROUNDING)
     if DEVICE == "cuda":

@@ -15,7 +15,7 @@ from greenroom.kernels.cpu.replay import Arena, Recording
 from greenroom.kernels.cpu.strip import strip_of
 from greenroom.kernels.cpu.target import LANES, PANEL, Precision
 from greenroom.kernels.cpu.tile import CHUNK, step_words
-from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
+from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences, Step
 from greenroom.kernels.quantized import Coding, Quantized
 
 _ACTIVATIONS = {
@@ -59,7 +59,7 @@ class CpuKernels(Kernels):
         if threads != self._pool.threads:
             self._pool = Pool(threads, self._pool.scratch_floats)
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Step, probe: Callable[[], None] = lambda: None) -> Step:
         def replay() -> Tensor:
             recording.replay(self._pool.run)
             return result

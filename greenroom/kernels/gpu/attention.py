@@ -7,56 +7,31 @@ For batch invariance the number of lanes is fixed, and one compiled kernel serve
 splitting them, a program walks the lanes in turn and joins them as `softmax.join_lanes` would.
 """
 
-from functools import cache
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from greenroom.kernels.gpu import float8
+from greenroom.kernels.gpu import float8, fused_attention
+from greenroom.kernels.gpu.attention_ways import (
+    AttentionShape,
+    decoding_lanes,
+    decoding_tiles,
+    fixed_lanes,
+    head_parts,
+    prompt_tiles,
+)
 from greenroom.kernels.gpu.cache import paging, place_of
+from greenroom.kernels.gpu.choices import Choices
 from greenroom.kernels.gpu.launch import ceil_div, kernel, power_of_two
 from greenroom.kernels.gpu.pieces import locate_piece
 from greenroom.kernels.gpu.softmax import LOG2_E, NO_PEAK, PART_EXTRA, join, join_lanes, normalize, part_of
 from greenroom.kernels.gpu.target import Target, Tile
 from greenroom.kernels.interface import Batch, Heads
 
-_MOST_LANES = 32
 _MOST_SPLIT_TOKENS = 8  # new ones, in a sequence whose lanes get their own programs: a token and its draft
-_PROGRAMS_PER_PROCESSOR = 4
-
-
-def _head_parts(head_size: int) -> tuple[int, int]:
-    """Tiles are powers of two, so a head is two of them: 576 is 512 and 64, rather than most of 1,024."""
-    front = max(16, power_of_two(head_size + 1) // 2)
-    back = max(16, power_of_two(head_size - front)) if head_size > front else 0
-    return (front, back) if back < front else (2 * front, 0)
-
-
-@cache
-def _choose_tile(target: Target, itemsize: int, head_size: int, group: int, decoding: bool, invariant: bool) -> Tile:
-    """Its columns are keys, and its depth is the padded head size."""
-    depth = sum(_head_parts(head_size))
-    size = depth * itemsize
-    # Registers set the limits. Invariance keeps two sums in them, and all but sm_90 keep the queries there too.
-    spare_registers = target.capability == 90
-    if target.backend == "interpreter" or (itemsize == 2 and depth <= (128 if spare_registers else 64)):
-        rows, keys, warps = (64, 64, 4) if invariant else (128, 64, 8)
-    elif itemsize == 2 and depth <= 128:
-        rows, keys, warps = (64, 32, 4) if invariant else (128, 64, 8)
-    elif itemsize == 2 and depth <= 256:
-        rows, keys, warps = 16 if invariant else 64 if spare_registers else 32, 32, 4
-    else:
-        rows, keys, warps = 16, 32 if size <= 1152 else 16, 8 if size > 512 else 4
-    if decoding and not invariant and group < rows:
-        rows, warps = max(16, power_of_two(group)), warps if depth > 256 else 4
-    if target.backend == "hip":
-        return Tile(rows, keys, depth, 4, 1)
-    # The block table's entries take up half of the stages, so five keep two tiles on their way, and three keep one.
-    roomy = (3 * 2 * keys + 2 * rows) * size <= target.shared_bytes
-    tight = (2 * keys + 2 * rows) * size > target.shared_bytes
-    return Tile(rows, keys, depth, warps, 5 if roomy else 1 if tight else 3)
 
 
 @triton.jit
@@ -216,39 +191,70 @@ def _attend(
             _store_heads(out + places, live, normalize(peak, total, back, sinks, heads), FRONT, HEAD_SIZE)
 
 
-def attend(target: Target, queries: Tensor, heads: Heads, batch: Batch, invariant: bool) -> Tensor:
-    tokens, sequences, head_size = queries.shape[0], batch.starts.shape[0] - 1, heads.head_size
-    group, out = heads.heads // heads.kv_heads, torch.empty_like(queries)
-    narrow, wide = (_choose_tile(target, queries.itemsize, head_size, group, each, invariant) for each in (True, False))
-    per_token = heads.kv_heads * ceil_div(group, narrow.rows)
-    if invariant:  # as many lanes as it takes for one sequence to occupy the device
-        fixed_lanes = min(_MOST_LANES, max(1, target.processors // per_token))
-        lanes = fixed_lanes if sequences * per_token < target.processors else 1
-    else:
-        fixed_lanes = 0
-        lanes = min(_MOST_LANES, ceil_div(_PROGRAMS_PER_PROCESSOR * target.processors, sequences * per_token))
-    longest = tokens - sequences + 1  # that a sequence can be
-    few = min(longest, _MOST_SPLIT_TOKENS if lanes > 1 else 1)
-    shape = sequences * few if lanes > 1 else 1, lanes, heads.heads, head_size + PART_EXTRA.value
-    parts = queries.new_empty(shape, dtype=torch.float32)
+def attend(target: Target, choices: Choices, queries: Tensor, heads: Heads, batch: Batch, invariant: bool) -> Tensor:
+    """Long uncached prompts may go to torch's fused attention. The sequences between them go to the paged kernel."""
+
+    def attend_paged(end_sequence: int, end_token: int) -> None:
+        if end_sequence > next_sequence:
+            between = replace(batch, starts=batch.starts[next_sequence : end_sequence + 1])
+            _attend_paged(shape, choices, out, queries, heads, between, end_token - next_token)
+
+    shape = AttentionShape(
+        target, heads.heads, heads.kv_heads, heads.head_size, heads.window, queries.itemsize, invariant
+    )
+    out = torch.empty_like(queries)
+    next_sequence = next_token = 0
+    for prompt in () if invariant else batch.uncached:
+        if not fused_attention.can_serve(heads, prompt.length, queries.dtype):
+            continue
+        if choices.pick(fused_attention.ways_for(shape, prompt.length)) == fused_attention.FUSED:
+            attend_paged(prompt.sequence, prompt.first_token)
+            fused_attention.attend(out, queries, heads, batch, prompt)
+            next_sequence = prompt.sequence + 1
+            next_token = prompt.first_token + prompt.length
+    attend_paged(len(batch.starts) - 1, len(queries))
+    return out
+
+
+def _attend_paged(
+    shape: AttentionShape, choices: Choices, out: Tensor, queries: Tensor, heads: Heads, batch: Batch, tokens: int
+) -> None:
+    """Fill the rows of `out` that `batch.starts` spans, of which there are `tokens`."""
 
     def launch(grid: tuple[int, int], decoding: int, tile: Tile) -> None:
         _attend(
             grid, out, parts, queries, heads.sinks, batch.starts, sequences, decoding, few, *paging(heads, batch),
-            heads.scale, heads.softcap, heads.window, heads.chunked, heads.causal, fixed_lanes, target.converts_float8,
-            tile.rows, tile.columns, *_head_parts(head_size), **tile.options(target),
+            heads.scale, heads.softcap, heads.window, heads.chunked, heads.causal, fixed_lanes(shape),
+            target.converts_float8, tile.rows, tile.columns, *head_parts(heads.head_size), **tile.options(target),
         )  # fmt: skip
 
-    if longest > few:
+    target = shape.target
+    sequences = len(batch.starts) - 1
+    # The host knows only bounds: on the sequences that have several tokens, their tokens, and the longest's.
+    if batch.most_prompts:
+        prompts = batch.most_prompts
+        prompt_tokens = longest = tokens
+    else:
         prompts = min(sequences, tokens - sequences)
-        launch((((tokens - sequences + prompts) * group // wide.rows + prompts) * heads.kv_heads, 1), 0, wide)
-    if tokens == few or sequences > 1:
-        launch((sequences * heads.kv_heads * ceil_div(few * group, narrow.rows), lanes), 1, narrow)
+        prompt_tokens = tokens - sequences + prompts
+        longest = tokens - sequences + 1
+    # One prompt alone needs no launch for decoding, so it asks for none of that launch's choices.
+    decodes = sequences > 1 or tokens <= _MOST_SPLIT_TOKENS
+    narrow = choices.pick(decoding_tiles(shape, power_of_two(sequences))) if decodes else None
+    lanes = choices.pick(decoding_lanes(shape, power_of_two(sequences))) if decodes else 1
+    few = min(longest, _MOST_SPLIT_TOKENS if lanes > 1 else 1)
+    places = sequences * few if lanes > 1 else 1
+    parts = queries.new_empty((places, lanes, heads.heads, heads.head_size + PART_EXTRA.value), dtype=torch.float32)
+
+    if longest > few:
+        wide = choices.pick(prompt_tiles(shape))
+        launch(((prompt_tokens * shape.group // wide.rows + prompts) * heads.kv_heads, 1), 0, wide)
+    if narrow and (tokens == few or sequences > 1):
+        launch((sequences * heads.kv_heads * ceil_div(few * shape.group, narrow.rows), lanes), 1, narrow)
         if lanes > 1:
-            padded = power_of_two(head_size)
+            padded = power_of_two(heads.head_size)
             rows = target.rows_of(padded, 128)
             join_lanes(
                 (sequences * few, ceil_div(heads.heads, rows)), out, parts, heads.sinks, batch.positions, batch.starts,
-                lanes, few, heads.heads, head_size, narrow.columns, rows, padded,
+                lanes, few, heads.heads, heads.head_size, narrow.columns, rows, padded,
             )  # fmt: skip
-    return out

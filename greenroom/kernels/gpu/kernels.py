@@ -1,4 +1,4 @@
-"""The `Kernels` interface: checks arguments, and picks between cuBLAS and our own product."""
+"""The `Kernels` interface: checks arguments, and calls the module that has each kernel."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, float32
 
 from greenroom.errors import ConfigError
-from greenroom.kernels.gpu import adjust, attention, cache, epilogue, graphs, matmul, sampler, scores, stream
+from greenroom.kernels.gpu import adjust, attention, cache, graphs, matmul, sampler, scores, stream
 from greenroom.kernels.gpu import experts as routing
+from greenroom.kernels.gpu.choices import Choices
 from greenroom.kernels.gpu.target import target_of
 from greenroom.kernels.gpu.weights import layout_of, pack_quantized
-from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences
+from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Kernels, Matrix, Norm, Scores, Sequences, Step
 from greenroom.kernels.quantized import Coding, Quantized
 
 
@@ -26,9 +27,10 @@ class TritonKernels(Kernels):
     A GPU becomes the current device of the thread that makes an instance, and only that thread may call it.
     """
 
+    mixed_graph_tokens = 256  # a larger step keeps the device busy for longer than its launches take
+
     def __init__(self, device: str | torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
         self.device, self.dtype, self.batch_invariant = torch.device(device), dtype, batch_invariant
-        self._graphs: graphs.Graphs | None = None
         if self.device.type == "cpu" and dtype is torch.bfloat16:
             raise ConfigError("Triton's interpreter cannot multiply bfloat16; use --dtype float16 or float32")
         if self.device.type == "cuda":
@@ -37,14 +39,16 @@ class TritonKernels(Kernels):
             torch.cuda.set_device(self.device)
             products = torch.backends.cuda.matmul  # or else cuBLAS may round a sum's parts to 16 bits
             products.allow_bf16_reduced_precision_reduction = products.allow_fp16_reduced_precision_reduction = False
-            self._graphs = graphs.Graphs()
         self.target = target_of(self.device)
+        self.graphs = graphs.graphs_on(self.device)
+        self.choices = Choices()
+        self.needs_self_check = self.device.type != "meta"
 
     def graph_size(self, tokens: int) -> int:
         return graphs.bucket(tokens)
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return self._graphs.capture(step) if self._graphs else step
+    def capture(self, step: Step, probe: Callable[[], None] = lambda: None) -> Step:
+        return self.graphs.capture(step, probe, self.process_groups) if self.graphs else step
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return weight.to(self.device).contiguous()
@@ -62,12 +66,7 @@ class TritonKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, addend: Tensor | None = None) -> Tensor:
         _dense(addend)
         x, dtype = self._operand(matrix.arranged(x), matrix)
-        widened = dtype is float32 and x.dtype is not float32
-        # Only for cuBLAS does torch promise a float32 product of 16-bit operands.
-        if self.batch_invariant or matrix.coding or (widened and self.target.backend != "cuda"):
-            return matmul.multiply(self.target, x, matrix, addend, None, dtype, self.batch_invariant)
-        product = torch.mm(x, matrix.packed.T, out_dtype=float32) if widened else torch.mm(x, matrix.packed.T)
-        return epilogue.activate(product, matrix, addend, dtype)
+        return matmul.multiply(self.target, self.choices, x, matrix, addend, None, dtype, self.batch_invariant)
 
     def group(self, choices: Tensor, experts: int) -> Groups:
         _dense(choices)
@@ -75,7 +74,7 @@ class TritonKernels(Kernels):
 
     def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Groups) -> Tensor:
         x, dtype = self._operand(matrix.arranged(x, groups), matrix)
-        return matmul.multiply(self.target, x, matrix, None, groups, dtype, self.batch_invariant)
+        return matmul.multiply(self.target, self.choices, x, matrix, None, groups, dtype, self.batch_invariant)
 
     def _operand(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, torch.dtype]:
         """`x` in the weight's type, or ours if that is quantized, and the type of the result."""
@@ -101,7 +100,7 @@ class TritonKernels(Kernels):
 
     def attend(self, queries: Tensor, heads: Heads, batch: Batch) -> Tensor:
         _dense(queries, batch.positions, batch.slots, batch.starts)
-        return attention.attend(self.target, queries.to(self.dtype), heads, batch, self.batch_invariant)
+        return attention.attend(self.target, self.choices, queries.to(self.dtype), heads, batch, self.batch_invariant)
 
     def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         _dense(logits, rows, masks)

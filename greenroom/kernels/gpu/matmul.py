@@ -6,18 +6,19 @@ not depend on the other rows.
 Quantized weights are widened to the activations' type. For the FP8 units, the activations are narrowed instead.
 """
 
-from functools import cache
 from math import gcd
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from greenroom.kernels.gpu import float8
-from greenroom.kernels.gpu.epilogue import store_activated
+from greenroom.kernels.gpu import float8, stream
+from greenroom.kernels.gpu.choices import Choices
+from greenroom.kernels.gpu.epilogue import activate, store_activated
 from greenroom.kernels.gpu.launch import ceil_div, kernel, power_of_two
+from greenroom.kernels.gpu.matmul_ways import CUBLAS, FLOAT8_TILES, product_ways
 from greenroom.kernels.gpu.pieces import locate_piece
-from greenroom.kernels.gpu.target import Target, Tile
+from greenroom.kernels.gpu.target import Target
 from greenroom.kernels.gpu.weights import (
     Layout,
     layout_of,
@@ -29,61 +30,13 @@ from greenroom.kernels.gpu.weights import (
 )
 from greenroom.kernels.interface import Groups, Matrix
 
-# For 16-bit weights, best first. Narrow tiles are deep, to keep enough bytes on their way from memory.
-_TILES = (
-    Tile(128, 256, 64, 8, 4),
-    Tile(128, 128, 64, 8, 5),
-    Tile(128, 64, 64, 4, 6),
-    Tile(64, 64, 128, 4, 3),
-    Tile(64, 32, 128, 4, 4),
-    Tile(16, 64, 128, 4, 4),
-    Tile(16, 32, 256, 4, 5),
-    Tile(16, 16, 256, 2, 5),
-)
-# For quantized weights, which pass through registers on their way to 16 bits.
-_WIDENING_TILES = (
-    Tile(128, 128, 64, 8, 4),
-    Tile(128, 64, 64, 4, 4),
-    Tile(64, 64, 128, 4, 4),
-    Tile(64, 32, 128, 4, 4),
-    Tile(16, 64, 128, 4, 5),
-    Tile(16, 32, 256, 4, 6),
-    Tile(16, 16, 256, 2, 6),
-)
-# For the FP8 units. An H100 has them only for 64 rows and more. The depth decides a sum's bits, so there is only one.
-_FLOAT8_TILES = (Tile(128, 128, 128, 8, 4), Tile(64, 64, 128, 4, 6), Tile(64, 32, 128, 4, 8))
-# Without tensor cores, larger tiles run out of registers.
-_FLOAT32_TILES = (Tile(64, 64, 16, 4, 3), Tile(16, 32, 32, 4, 4))
-# The interpreter's order of summing follows the tile's shape, and its time the number of programs.
-_INTERPRETER_TILE = Tile(64, 256, 256, 4, 1)
-_BUSY_EXPERTS = 8  # how many to count on, since only the device knows
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weight together, and so share its trip to the L2 cache
 
 
 def _float8_depth(target: Target, layout: Layout, dtype: torch.dtype) -> int:
     """The inputs that the FP8 units sum at a time, or 0 if they are not used. They take no fewer than 32."""
-    depth = gcd(layout.group, _FLOAT8_TILES[0].depth)
+    depth = gcd(layout.group, FLOAT8_TILES[0].depth)
     return depth if layout.kind == "fp8" and target.float8_units and dtype.itemsize == 2 and depth >= 32 else 0
-
-
-@cache
-def _choose_tile(target: Target, itemsize: int, bits: int, rows: int, columns: int, invariant: bool) -> Tile:
-    """The best tile that the rows fill, and of which there are enough to occupy the device."""
-    if target.backend == "interpreter":
-        return _INTERPRETER_TILE
-    tiles: tuple[Tile, ...] = _TILES if bits == 16 else _WIDENING_TILES
-    tiles = {1: _FLOAT8_TILES, 2: tiles, 4: _FLOAT32_TILES}[itemsize]
-    if invariant and tiles is _WIDENING_TILES and target.capability >= 90:
-        # Fewer rows get another instruction, for which Triton reorders the inputs of unpacked weights.
-        tiles = tuple(tile for tile in tiles if tile.rows >= 64)
-    for tile in tiles:
-        widened = tile.columns * itemsize if bits < 8 * itemsize else 0
-        stage = tile.rows * itemsize + tile.columns * bits // 8
-        room = (target.shared_bytes // tile.depth - widened) // stage
-        programs = max(rows, tiles[-1].rows) // tile.rows * ceil_div(columns, tile.columns)
-        if room >= 2 and programs >= 0.9 * target.processors:
-            break
-    return tile._replace(stages=2 if target.backend == "hip" else min(tile.stages, room))
 
 
 @kernel("out", "x", "weights", "bias", "addend")
@@ -157,6 +110,7 @@ def _multiply(
 
 def multiply(
     target: Target,
+    choices: Choices,
     x: Tensor,
     matrix: Matrix,
     addend: Tensor | None,
@@ -164,14 +118,19 @@ def multiply(
     dtype: torch.dtype,
     invariant: bool,
 ) -> Tensor:
-    """The tile changes only where the rows for each expert pass a power of two."""
+    """`dtype` is the result's. The way changes only where the rows for each expert pass a power of two."""
     order, starts = groups or (None, None)
     rows, experts = (x.shape[0], 1) if order is None else (order.shape[0], matrix.packed.shape[0])
     share = max(16, power_of_two(ceil_div(rows, experts)))
     layout = layout_of(matrix.coding or matrix.packed.dtype, matrix.outputs, matrix.inputs)
     depth = _float8_depth(target, layout, x.dtype)
+    # Only on NVIDIA's cards does torch promise a float32 product of 16-bit operands.
+    cublas = not (groups or depth) and (dtype is x.dtype or target.backend == "cuda")
+    itemsize = 1 if depth else x.itemsize
+    tile = choices.pick(product_ways(target, layout, itemsize, share, experts if groups else 0, cublas, invariant))
+    if tile == CUBLAS:
+        return _multiply_with_cublas(x, matrix, addend, dtype)
     x, x_scales = float8.quantize_rows(x) if depth else (x, None)
-    tile = _choose_tile(target, x.itemsize, layout.bits, share, matrix.outputs * min(experts, _BUSY_EXPERTS), invariant)
     pieces = ceil_div(rows, tile.rows) if order is None else min(rows, rows // tile.rows + experts + 1)
     out = x.new_empty((rows, matrix.width), dtype=dtype)
     _multiply(
@@ -182,3 +141,11 @@ def multiply(
         **tile.options(target),
     )  # fmt: skip
     return out
+
+
+def _multiply_with_cublas(x: Tensor, matrix: Matrix, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+    weights = matrix.packed
+    if matrix.coding:
+        weights = stream.embed(torch.arange(matrix.outputs, dtype=torch.int32, device=x.device), matrix, x.dtype)
+    product = torch.mm(x, weights.T) if dtype is x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
+    return activate(product, matrix, addend, dtype)

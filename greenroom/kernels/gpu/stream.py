@@ -25,8 +25,8 @@ def _embed(out: tl.tensor, ids: tl.tensor, weights: tl.tensor, LAYOUT: tl.conste
     tl.store(out + token * WIDTH + columns, row, columns < WIDTH)
 
 
-def embed(ids: Tensor, matrix: Matrix) -> Tensor:
-    out = ids.new_empty((ids.shape[0], matrix.inputs), dtype=torch.float32)
+def embed(ids: Tensor, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+    out = ids.new_empty((ids.shape[0], matrix.inputs), dtype=dtype)
     layout = layout_of(matrix.coding or matrix.packed.dtype, matrix.outputs, matrix.inputs)
     _embed((ids.shape[0],), out, ids, matrix.packed, layout, **_row_options(matrix.inputs))
     return out

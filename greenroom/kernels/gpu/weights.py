@@ -4,6 +4,7 @@ A quantized weight is bytes: each row's codes, the rows' scales, the groups' sca
 are [groups, outputs], so that a tile's are neighbours. Of two 4-bit codes in a byte, the earlier is the lower.
 """
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch.nn import functional
 
 from greenroom.kernels.gpu import float8
 from greenroom.kernels.gpu.launch import ceil_div
+from greenroom.kernels.interface import Matrix
 from greenroom.kernels.quantized import Coding, Quantized
 
 _ALIGNMENT = 16  # of each row of codes, and of each part: the widest load
@@ -55,6 +57,30 @@ def layout_of(coding: Coding | torch.dtype, outputs: int, inputs: int) -> Layout
     )  # fmt: skip
 
 
+class Parts(NamedTuple):
+    """Views of a packed quantized weight, each with a row for every output, behind any dimension for experts."""
+
+    codes: Tensor
+    row_scales: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+
+def parts_of(packed: Tensor, coding: Coding, outputs: int, inputs: int) -> Parts:
+    def part(start: int, dtype: torch.dtype, *shape: int) -> Tensor:
+        end = start + math.prod(shape) * dtype.itemsize
+        return packed[..., start:end].view(dtype).unflatten(-1, shape)
+
+    layout = layout_of(coding, outputs, inputs)
+    groups = inputs // coding.group if coding.group else 0
+    return Parts(
+        codes=part(0, torch.uint8, outputs, layout.row_bytes),
+        row_scales=part(layout.row_scales, torch.float32, outputs),
+        scales=part(layout.scales, coding.scale_type, groups, outputs).mT if groups else None,
+        zeros=part(layout.zeros, torch.uint8, groups, outputs).mT if coding.zeros else None,
+    )
+
+
 def pack_quantized(weight: Quantized, device: torch.device) -> Tensor:
     coding, codes = weight.coding, weight.codes.to(device)
     layout = layout_of(coding, *codes.shape)
@@ -63,15 +89,24 @@ def pack_quantized(weight: Quantized, device: torch.device) -> Tensor:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     elif coding.kind == "fp8":
         codes = codes.masked_fill(codes == float8.MINUS_ZERO.value, 0)
-    parts = {0: codes, layout.row_scales: weight.row_scales.float()}
-    if weight.scales is not None:
-        parts[layout.scales] = weight.scales.to(device, coding.scale_type).T
-    if weight.zeros is not None:
-        parts[layout.zeros] = weight.zeros.to(device).T
     packed = codes.new_zeros(layout.size)
-    for start, part in parts.items():
-        packed[start : start + part.nbytes].view(part.dtype).view(part.shape).copy_(part)
+    parts = parts_of(packed, coding, layout.outputs, layout.inputs)
+    for part, given in zip(parts, (codes, weight.row_scales, weight.scales, weight.zeros), strict=True):
+        if part is not None and given is not None:
+            part.copy_(given.to(device))
     return packed
+
+
+def unpack_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    """Some rows of a weight, in plain torch. Quantized ones come in float32."""
+    if not matrix.coding:
+        return matrix.packed[rows]
+    parts = parts_of(matrix.packed, matrix.coding, matrix.outputs, matrix.inputs)
+    codes = parts.codes[rows]
+    if matrix.coding.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
+    scales, zeros = (None if part is None else part[rows] for part in (parts.scales, parts.zeros))
+    return Quantized(matrix.coding, codes[:, : matrix.inputs], parts.row_scales[rows], scales, zeros).values()
 
 
 @triton.jit
