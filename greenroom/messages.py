@@ -99,6 +99,10 @@ class Heartbeat(Tagged):
     address: str = ""  # for other nodes
 
 
+class Fetched(Tagged):
+    """The inspector has downloaded all that it needs, so the rest of its work counts against --start-timeout."""
+
+
 class Notice(Tagged):
     """A warning that is logged once, however many actors send it."""
 
@@ -275,7 +279,7 @@ class Wake(Tagged):
 
 
 Message = (
-    ModelInfo | Placement | Heartbeat | Notice | Roster | Blame | Command | Reply | NodeReport | Refusal
+    ModelInfo | Placement | Heartbeat | Fetched | Notice | Roster | Blame | Command | Reply | NodeReport | Refusal
     | Submit | Abort | Outputs | Subscribe | RankReport | Reports | Wake
 )  # fmt: skip
 

@@ -28,6 +28,7 @@ from greenroom.messages import (
     ActorStatus,
     Blame,
     Command,
+    Fetched,
     Heartbeat,
     Message,
     ModelInfo,
@@ -155,6 +156,8 @@ class Supervisor:
                     member.silent_ticks, member.address = 0, address
                     if ready and not member.ready:
                         member.unit.note_ready(member)
+            case Fetched() if sender in self._host.members:
+                self._host.members[sender].fetched = True
             case ModelInfo():
                 self._model = message
                 self._change.set()

@@ -62,6 +62,7 @@ class Member:
     unit: "Unit"
     child: Child | None = None
     ready: bool = False
+    fetched: bool = False  # an inspector's downloads have ended
     address: str = ""
     silent_ticks: int = 0
     stopped_ticks: int = 0
@@ -70,6 +71,10 @@ class Member:
     @property
     def pid(self) -> int | None:
         return self.child.pid if self.child else None
+
+    @property
+    def is_in_timed_start(self) -> bool:
+        return not self.ready and (self.post.role == "worker" or self.fetched)
 
     def check_pulse(self) -> None:
         """Counts ticks rather than seconds, so that a pause of the whole machine condemns no one."""
@@ -90,7 +95,7 @@ class Member:
         self.stopped_ticks = self.stopped_ticks + 1 if child.is_stopped() else 0
         if self.stopped_ticks >= FROZEN_TICKS:
             child.kill(Death(f"frozen: stopped by a signal for {self.stopped_ticks} s", "killed"))
-        # A download may take any time, so the inspector's limit is on its silence and not on its whole start.
+        # A download may take any time, so until that ends the inspector's limit is only on its silence.
         timeout = self.unit.host.config.start_timeout
         if self.post.role == "inspector" and self.silent_ticks * TICK_SECONDS > max(timeout, FROZEN_TICKS):
             child.kill(Death(f"hung: no heartbeat for over {timeout:g} s (--start-timeout)", "crash"))
@@ -148,7 +153,7 @@ class Unit(ABC):
         """Called once a tick. Ends members that are frozen, and a start that has outlasted --start-timeout."""
         for member in self.members:
             member.check_pulse()
-        starting = [member for member in self.members if member.post.role == "worker" and not member.ready]
+        starting = [member for member in self.members if member.is_in_timed_start]
         if not starting:
             return
         self._start_ticks += 1

@@ -5,6 +5,7 @@ It is a process of its own so that the supervisor never imports torch or touches
 
 import asyncio
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from greenroom.inspection.capacity import fit_cache
 from greenroom.inspection.identity import identify
 from greenroom.kernels.choice import choose_kernels
 from greenroom.logs import log
-from greenroom.messages import CacheGroup, ModelInfo, Pooling
+from greenroom.messages import CacheGroup, Fetched, ModelInfo, Pooling
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, file_stamps, weight_files
 from greenroom.models.decoder import Decoder
@@ -54,12 +55,17 @@ SAMPLING_KEYS = (
 
 class Inspector(Actor):
     async def start(self) -> None:
+        def on_fetched() -> None:
+            self.loop.call_soon_threadsafe(self.supervisor.send, Fetched())
+
         torch.set_num_threads(1)  # dry runs are many small operations, which a busy host stalls if they are shared
-        self.supervisor.send(await asyncio.to_thread(inspect_model, self.config, self.context.directory))
+        self.supervisor.send(await asyncio.to_thread(inspect_model, self.config, self.context.directory, on_fetched))
 
 
-def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
-    """Adapters are kept in `directory`."""
+def inspect_model(
+    config: EngineConfig, directory: str = "", on_fetched: Callable[[], None] = lambda: None
+) -> ModelInfo:
+    """Adapters are kept in `directory`. `on_fetched` is called after the downloads, and before any kernel runs."""
     if config.kv_transfer_config:
         mooncake.read_settings(config.kv_transfer_config)
         mooncake.import_libraries()
@@ -87,6 +93,7 @@ def inspect_model(config: EngineConfig, directory: str = "") -> ModelInfo:
     if not config.local_ranks:  # a head's front ends need to know only that there is a cache
         info.cache_groups = [CacheGroup(window, 1) for window in build.windows]
         return info
+    on_fetched()
     fit_cache(config, info, builds)
     if not (config.enable_chunked_prefill and info.cache_groups) and config.max_num_batched_tokens < info.max_len:
         raise ConfigError(

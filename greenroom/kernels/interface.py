@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -147,12 +147,23 @@ class Scores(NamedTuple):
     top_logprobs: Tensor  # float32 [rows, count]
 
 
+class Workers:
+    """All that share a model, which must run its steps in the same way. This one stands for a worker that is alone."""
+
+    def exchange(self, own: bytes) -> list[bytes]:
+        """Each worker's, in the same order on all of them. It waits for the others, and uses no device."""
+        return [own]
+
+    def finish_collectives(self) -> None:
+        """Wait until NCCL's watchdog has let go of every collective so far."""
+
+
 class Kernels(ABC):
     device = torch.device("cpu")
     batch_invariant = False
     needs_self_check = False
     mixed_graph_tokens = 0  # the most in a graph that has prompt tokens too; see `Batch.most_prompts`
-    process_groups: Sequence[Any] = ()  # NCCL's, whose collectives may be part of a step
+    workers = Workers()
 
     def set_threads(self, threads: int) -> None:  # noqa: B027 (optional)
         """Use this many host threads from now on, if the back end has any."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, PeerGoneError
-from greenroom.kernels.interface import Kernels
+from greenroom.kernels.interface import Kernels, Workers
 from greenroom.messages import Seat
 
 
@@ -96,6 +96,22 @@ class Peers:
             self._kernels.interpose(exchange)
 
 
+class ConnectedWorkers(Workers):
+    def __init__(self, everyone: Peers, nccl_groups: list[Any]) -> None:
+        self._everyone = everyone
+        self._nccl_groups = nccl_groups
+
+    def exchange(self, own: bytes) -> list[bytes]:
+        sizes = [int(size) for size in self._everyone.gather(torch.tensor([len(own)]))]
+        padded = torch.tensor(list(own.ljust(1 + max(sizes))), dtype=torch.uint8)
+        pieces = self._everyone.gather(padded)
+        return [bytes(piece[:size].tolist()) for piece, size in zip(pieces, sizes, strict=True)]
+
+    def finish_collectives(self) -> None:
+        for group in self._nccl_groups:
+            group._wait_for_pending_works()
+
+
 class Team:
     """One worker's view. Without a seat, it has the whole model to itself."""
 
@@ -138,5 +154,7 @@ class Team:
             if peers.size > 1:
                 lines = numbers.movedim(dimension, -1).reshape(-1, peers.size).tolist()
                 peers.group, _ = distributed.new_subgroups_by_enumeration(lines, patience)
-        if self._on_gpu:
-            self._kernels.process_groups = [peers.group for peers in (*axes, self.experts) if peers and peers.group]
+        everyone = Peers(self._kernels, own, numbers.numel(), "", in_order=False)
+        everyone.group = distributed.group.WORLD
+        groups = [peers.group for peers in (*axes, self.experts) if peers and peers.group]
+        self._kernels.workers = ConnectedWorkers(everyone, nccl_groups=groups if self._on_gpu else [])

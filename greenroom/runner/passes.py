@@ -141,7 +141,8 @@ class Passes:
         """Inputs that differ from padding, and change nothing either: further tokens of the padding's own sequence."""
         spare_tokens = self._slots.sequences.tokens[self._slots.spare]
         count = min(PROBE_TOKENS if key.mixed else 1, len(spare_tokens) - 1)
-        spare_tokens[1 : 1 + count].fill_(1)
+        # Each graph gets another token than the last, or one that stored no keys would find the right ones there.
+        spare_tokens[1 : 1 + count].fill_(1 + len(self._graphs) % 2)
         rows = Rows(*(np.array([field]) for field in (self._slots.spare, 1, count, 0)))
         self._buffer.upload(rows, key.tokens - count, sequences=key.tokens)
         if not self._team.stages.first:  # each run overwrites it

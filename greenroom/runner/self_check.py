@@ -28,6 +28,7 @@ def check_kernels(
     kernels, team = build.kernels, build.team
     assert isinstance(kernels, TritonKernels)
     tokens = config.max_num_batched_tokens
+    head_rows = max(_LEAST_HEAD_ROWS, 2 * config.max_num_seqs)  # drafts may double them
     recorder = CallRecorder(kernels)
     zeros = torch.zeros(2, dtype=torch.int32, device=kernels.device)
     batches = [Batch(zeros[:1], zeros[:1], zeros, zeros[None])] * max(1, len(info.cache_groups))
@@ -36,7 +37,7 @@ def check_kernels(
         inputs = zeros[:1] if team.stages.first else torch.zeros(1, model.width, device=kernels.device)
         hidden = recorder.record(partial(_first_token, model, inputs, batches), tokens)
         if team.stages.last:
-            recorder.record(partial(model.head, hidden), max(_LEAST_HEAD_ROWS, config.max_num_seqs))
+            recorder.record(partial(model.head, hidden), head_rows)
 
     on_gpu = kernels.device.type == "cuda"
     limits = Limits(

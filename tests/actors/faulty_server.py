@@ -37,7 +37,12 @@ def inspector(context):
         hold_the_gil(context)
         return inspect_model(*arguments)
 
+    def fit_cache(*arguments, fit_cache=inspector.fit_cache):
+        time.sleep(stall_seconds("kernel"))  # waiting for a GPU lets heartbeats go on
+        return fit_cache(*arguments)
+
     inspector.inspect_model = inspect_model
+    inspector.fit_cache = fit_cache
     return inspector.Inspector(context)
 
 

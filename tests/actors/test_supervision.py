@@ -142,10 +142,11 @@ def test_a_worker_that_is_stopped_as_it_starts_is_replaced(server, broken):
         # The download outlasts the timeout and is left alone. The other worker waits for the one that is stuck.
         ({"download": LONG_STALL, "worker-0-1": FOR_EVER}, r"worker 0/1 \(pid \d+\) died: hung: not ready after 6 s"),
         ({"inspector-0": FOR_EVER}, r"inspector 0 \(pid \d+\) died: hung: no heartbeat for over 6 s"),
+        ({"kernel": FOR_EVER}, r"inspector 0 \(pid \d+\) died: hung: not ready after 6 s"),
     ],
-    ids=["worker", "inspector"],
+    ids=["worker", "inspector", "kernel"],
 )
-def test_a_start_that_holds_the_gil_for_ever_is_ended(tiny_model, tmp_path, stalls, last_words):
+def test_a_start_that_never_ends_is_ended(tiny_model, tmp_path, stalls, last_words):
     flags = "-tp", "2", "--start-timeout", "6", "--max-restarts", "0"
     with contextlib.ExitStack() as stack:
         server = stack.push(faulty(tiny_model, tmp_path / "none", *flags, stalls=stalls))

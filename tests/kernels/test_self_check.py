@@ -17,7 +17,7 @@ from greenroom.kernels.quantized import Coding
 from greenroom.kernels.self_check import tuning
 from greenroom.kernels.self_check.calls import CallRecorder
 from greenroom.kernels.self_check.cases import model_cases, sampling_cases
-from greenroom.kernels.self_check.comparison import fault_in
+from greenroom.kernels.self_check.comparison import UncheckedError, fault_in
 from greenroom.kernels.self_check.procedure import SelfCheck
 from greenroom.kernels.self_check.steps import Limits, StepShape
 from tests.kernels.offline_gpu import GPUS
@@ -91,7 +91,9 @@ def faults(kernels, cases):
 
 
 def every_case(kernels):
-    return model_cases(kernels, layer_calls(kernels), [MIXED], LIMITS) + sampling_cases(kernels.device, 300)
+    return model_cases(kernels, layer_calls(kernels), [MIXED, MIXED._replace(graphed=True)], LIMITS) + sampling_cases(
+        kernels.device, 300
+    )
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -274,7 +276,7 @@ def test_a_fast_way_that_is_wrong_is_not_kept(monkeypatch):
     """The default here is cuBLAS, so only tuning reaches our own product."""
     monkeypatch.setattr(matmul, "_multiply", lambda grid, out, *_, **__: out.zero_())
     kernels, (warning,) = start(timer=each_faster_than_the_last())
-    assert kernels.choices.chosen == {}
+    assert kernels.choices.chosen == start(timer=never)[0].choices.chosen == {}
     assert "once tuned, the kernel linear failed" in warning
 
 
@@ -289,29 +291,71 @@ def test_a_tuning_that_keeps_ending_the_process_is_given_up():
     assert "tuning did not finish" in warning
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_capture_waits_for_nccl_and_a_failed_one_leaves_the_workers_in_step(fails):
-    """The step has collectives, so it must run as often on a worker whose capture fails as on its peers."""
+def failing_on(monkeypatch, failure, kernel="linear", tokens=2):
+    """The comparison raises `failure` in that one case."""
 
+    def fault(kernels, case):
+        if case.kernel == kernel and f"for {tokens}" in case.title:
+            raise failure
+        return fault_in(kernels, case)
+
+    monkeypatch.setattr("greenroom.kernels.self_check.procedure.fault_in", fault)
+
+
+def test_a_kernel_that_keeps_ending_the_process_is_replaced(monkeypatch):
+    failing_on(monkeypatch, SystemExit())
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            start()
+    _, (warning,) = start()
+    assert "the Triton kernel linear failed (it crashed or hung the process twice)" in warning
+
+
+def test_a_case_that_lacks_memory_keeps_the_tuning_and_is_tried_at_the_next_start(monkeypatch):
+    with monkeypatch.context() as patches:
+        failing_on(patches, UncheckedError("out of memory"))
+        first, (warning,) = start(timer=each_faster_than_the_last())
+    assert "could not be run (out of memory)" in warning
+    assert any(first.choices.chosen.values())
+    later, warnings = start(timer=never)
+    assert (later.choices.chosen, warnings) == (first.choices.chosen, [])
+
+
+def test_attention_that_could_never_be_checked_stops_the_start(monkeypatch):
+    failing_on(monkeypatch, UncheckedError("not implemented"), "attend", tokens="")
+    with pytest.raises(ConfigError, match=r"attend failed .* none of its cases could be run: not implemented"):
+        start(layer_calls)
+
+
+def test_a_verdict_outlasts_a_length_that_was_lowered_to_fit_the_cache(verdicts):
+    for max_len in 131072, 50000:
+        kernels = new_kernels()
+        calls = attention_calls(kernels, Heads(1, 1, 16, 0.25, window=4, rotations=zeros(max_len, 16)))
+        SelfCheck(kernels, calls, LIMITS._replace(max_len=max_len), 0, never).run(None)
+    assert len(list(verdicts.glob("*.json"))) == 1
+
+
+def test_workers_of_one_model_take_the_first_ones_ways():
+    """Their shares differ, so each has a verdict of its own. Otherwise their routers could pick different experts."""
+    first, second = new_kernels(), new_kernels()
+    sent = []
+    first.workers = second.workers = SimpleNamespace(exchange=lambda own: sent.append(own) or sent)
+    SelfCheck(first, product_calls(first), LIMITS, 0, never).run(each_faster_than_the_last())
+    SelfCheck(second, product_calls(second), LIMITS, 300, never).run(lambda call: 1.0)
+    assert any(first.choices.chosen.values())
+    assert second.choices.chosen == first.choices.chosen
+
+
+def test_a_capture_waits_for_nccl_and_is_not_replayed_if_another_workers_failed():
     def step():
         events.append("step")
         return torch.ones(1, 4)
 
-    def record(step):
-        events.append("record")
-        if fails:
-            raise RuntimeError("no")
-        return step
-
     events = []
-    group = SimpleNamespace(_wait_for_pending_works=lambda: events.append("drain"))
-    graphs = Graphs(SimpleNamespace(rehearse=lambda step: step(), record=record))
-    graphs.capture(step, lambda: None, [group])
-    assert events == ["step", "drain", "record", "step", "step"]
-    events.clear()
-    graphs.capture(step, lambda: None, [group])
-    assert events.count("step") == 3
-    assert ("record" in events) != fails
+    graphs = Graphs(SimpleNamespace(rehearse=lambda step: step(), record=lambda _: events.append("record") or never))
+    workers = SimpleNamespace(finish_collectives=lambda: events.append("drain"), exchange=lambda own: [own, b"no"])
+    assert graphs.capture(step, never, workers) is step
+    assert events == ["step", "drain", "record"]
 
 
 def test_torch_has_the_call_that_waits_for_nccls_watchdog():

@@ -6,14 +6,18 @@ from greenroom.cli import pool
 from greenroom.cli.main import main
 
 
-class FailingRecorder:
-    """Its first capture succeeds, so that a graph which was already made must be given up too."""
-
-    def __init__(self):
-        self.captures = 0
-
+class Recorder:
     def rehearse(self, step):
         step()
+
+    def record(self, step):
+        return step
+
+
+class FailingRecorder(Recorder):
+    """Its first capture succeeds, so that a graph which was already made must be given up too."""
+
+    captures = 0
 
     def record(self, step):
         self.captures += 1
@@ -22,7 +26,7 @@ class FailingRecorder:
         return step
 
 
-class StaleRecorder(FailingRecorder):
+class StaleRecorder(Recorder):
     """Its graphs never see their new inputs."""
 
     def record(self, step):
@@ -55,6 +59,9 @@ def worker(context, **arguments):
             graphs.graphs_on = lambda device: graphs.Graphs(FailingRecorder())
         case "stale graph":
             graphs.graphs_on = lambda device: graphs.Graphs(StaleRecorder())
+        case "failed capture on one shard":
+            recorder = FailingRecorder() if arguments["seat"].shard else Recorder()
+            graphs.graphs_on = lambda device: graphs.Graphs(recorder)
     return Worker(context, **arguments)
 
 

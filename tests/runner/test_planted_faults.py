@@ -12,6 +12,7 @@ from tests.runner.test_triton_engine import ENVIRONMENT
 from tools.live_server import LiveServer
 
 PROMPT = list(range(10, 23))
+FAILED_CAPTURE = "capturing a graph failed (CUDA error: operation not permitted when stream is capturing)"
 SMALL = "--max-num-batched-tokens", "16", "--max-num-seqs", "2", "--max-model-len", "32"
 
 
@@ -70,14 +71,16 @@ def test_a_wrong_kernel_that_nothing_can_replace_stops_the_start_by_name(serve, 
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("fault", "flags", "reason"),
     [
-        ("failed capture", "capturing a graph failed (CUDA error: operation not permitted when stream is capturing)"),
-        ("stale graph", "a graph's result differs from an eager step's"),
+        ("failed capture", [], FAILED_CAPTURE),
+        ("failed capture on one shard", ["--tensor-parallel-size", "2"], FAILED_CAPTURE),
+        ("stale graph", [], "a graph's result differs from an eager step's"),
     ],
+    ids=["failed", "split", "stale"],
 )
-def test_after_a_faulty_graph_steps_run_eagerly(serve, expected, fault, reason):
-    with serve(fault) as server:
+def test_after_a_faulty_graph_steps_run_eagerly(serve, expected, fault, flags, reason):
+    with serve(fault, *flags) as server:
         assert greedy_tokens(server) == expected
         (finding,) = findings(server)
         assert f"{reason}, so steps run eagerly" in finding

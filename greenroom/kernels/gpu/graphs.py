@@ -1,13 +1,13 @@
 """Steps as CUDA graphs. Each is compared with an eager step, and after one failure all steps run eagerly."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from greenroom.kernels.gpu.launch import ceil_div, power_of_two
-from greenroom.kernels.interface import Step, is_out_of_memory
+from greenroom.kernels.interface import Step, Workers, is_out_of_memory
 
 # Of a row's length. A graph that misses an input or a kernel is off by far more. A smaller difference is possible
 # with no fault: NCCL may sum in another order under a graph, and that can change a token's experts.
@@ -41,49 +41,56 @@ class CudaRecorder:
 
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        # After a failed capture, torch's own context leaves the capturing stream current. The outer one restores ours.
-        with torch.cuda.stream(self._stream), capture:
-            result = step()
+        try:
+            # After a failed capture, torch's context leaves the capturing stream current. The outer one restores ours.
+            with torch.cuda.stream(self._stream), capture:
+                result = step()
+        except Exception:
+            # torch 2.11 also leaves its allocator capturing, and that then never frees memory to try again.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
         return replay
 
 
 class Graphs:
     def __init__(self, recorder: CudaRecorder) -> None:
         self._recorder = recorder
-        self.enabled = True
+        self.enabled = True  # the same on all workers: NCCL lets a collective be captured only by all of them
         self.on_failure: Callable[[str], None] = lambda reason: None
 
-    def capture(self, step: Step, probe: Callable[[], None], process_groups: Sequence[Any]) -> Step:
-        """Workers that share a model run `step` equally often here, whichever of them fail: it has collectives."""
-        if not (self.enabled or process_groups):
+    def capture(self, step: Step, probe: Callable[[], None], workers: Workers) -> Step:
+        if not self.enabled:
             return step
         self._recorder.rehearse(step)
-        replay = self._record(step, process_groups) if self.enabled else step
+        # NCCL's watchdog thread polls the events of earlier collectives, which is an error once their stream captures.
+        workers.finish_collectives()
+        replay, failure = self._record(step)
+        self._disable_if_any_failed(failure, workers)
+        if not self.enabled:
+            return step
         probe()
         replayed = replay().clone()
         probe()
-        eager = step()
-        if self.enabled and _differ(replayed, eager):
-            self._fail("a graph's result differs from an eager step's")
+        failure = "a graph's result differs from an eager step's" if _differ(replayed, step()) else ""
+        self._disable_if_any_failed(failure, workers)
         return lambda: replay() if self.enabled else step()
 
-    def _record(self, step: Step, process_groups: Sequence[Any]) -> Step:
-        # NCCL's watchdog thread polls the events of earlier collectives, which is an error once their stream captures.
-        for group in process_groups:
-            group._wait_for_pending_works()
+    def _record(self, step: Step) -> tuple[Step, str]:
+        """The graph, or else what went wrong."""
         try:
-            return self._recorder.record(step)
+            return self._recorder.record(step), ""
         except Exception as error:
             cause = error.__context__ or error  # ending a broken capture raises an error of its own
             if is_out_of_memory(cause) or is_out_of_memory(error):
                 raise
             first_line = str(cause).partition("\n")[0]
-            self._fail(f"capturing a graph failed ({first_line})")
-            return step
+            return step, f"capturing a graph failed ({first_line})"
 
-    def _fail(self, reason: str) -> None:
-        self.enabled = False
-        self.on_failure(reason)
+    def _disable_if_any_failed(self, own_failure: str, workers: Workers) -> None:
+        if failures := [failure for failure in workers.exchange(own_failure.encode()) if failure]:
+            self.enabled = False
+            self.on_failure(failures[0].decode())
 
 
 def _differ(replayed: Tensor, eager: Tensor) -> bool:

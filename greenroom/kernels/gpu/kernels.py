@@ -48,7 +48,7 @@ class TritonKernels(Kernels):
         return graphs.bucket(tokens)
 
     def capture(self, step: Step, probe: Callable[[], None] = lambda: None) -> Step:
-        return self.graphs.capture(step, probe, self.process_groups) if self.graphs else step
+        return self.graphs.capture(step, probe, self.workers) if self.graphs else step
 
     def pack(self, weight: Tensor, gated: bool = False) -> Tensor:
         return weight.to(self.device).contiguous()

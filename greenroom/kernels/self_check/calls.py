@@ -79,6 +79,8 @@ def _describe(value: Any) -> str:
         case Matrix() | Norm() | Heads():
             fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
             given = [(field.name, own) for field, own in fields if own is not field.default and field.name != "cache"]
+            # The table of rotations has a row for each position, and their number changes no code.
+            given = [(name, own[0] if name == "rotations" else own) for name, own in given]
             return " ".join(f"{name}={_describe(own)}" for name, own in given)
         case _:
             return str(value)

@@ -17,9 +17,8 @@ from greenroom.kernels.gpu.weights import parts_of
 from greenroom.kernels.interface import Batch, Draws, Groups, Heads, Matrix, Norm, Prompt, Sequences
 from greenroom.kernels.reference import ReferenceKernels
 from greenroom.kernels.self_check.calls import Call
-from greenroom.kernels.self_check.steps import Limits, StepShape
+from greenroom.kernels.self_check.steps import MOST_CONTEXT, Limits, StepShape
 
-_MOST_CONTEXT = 2048
 _MOST_CACHED_ELEMENTS = 1 << 27
 _LARGEST_CODE = {"int8": 128, "int4": 8, "fp8": 448, "fp4": 6}
 # One row of logits for each: temperature, top_k, top_p and min_p.
@@ -41,7 +40,9 @@ def model_cases(kernels: TritonKernels, calls: list[Call], steps: list[StepShape
             heads = next((one for one in call.arguments if isinstance(one, Heads)), None)
             if step.tokens > call.most_tokens:
                 continue
-            if heads and step.uncached and not fused_attention.can_serve(heads, step.tokens, kernels.dtype):
+            if step.uncached and not (heads and fused_attention.can_serve(heads, step.tokens, kernels.dtype)):
+                continue
+            if step.graphed and not (heads and heads.causal):
                 continue
             arguments = partial(_RandomArguments.of, kernels, limits, call, step)
             separable = step.tokens > 1 and call.kernel != "group" and (not heads or heads.causal)
@@ -172,6 +173,8 @@ class _RandomArguments:
         starts = torch.tensor([0, *counts]).cumsum(0)
         if self._last_only:
             positions, slots, starts = positions[-1:], slots[-1:], torch.arange(2)
+        elif self._step.graphed:
+            starts = torch.cat([starts, starts[-1:].expand(self._step.tokens - len(counts))])
         table = torch.nn.utils.rnn.pad_sequence(list(blocks), batch_first=True)
         positions, slots, starts, table = (
             one.to(self._device, torch.int32) for one in (positions, slots, starts, table)
@@ -179,6 +182,8 @@ class _RandomArguments:
         batch = Batch(positions, slots, starts, table)
         if self._step.uncached and not self._last_only:
             batch.uncached = [Prompt(0, 0, counts[0])]
+        if self._step.graphed and not self._last_only:
+            batch.most_prompts = len(counts)
 
         cache = self._kernels.new_cache(sum(block_counts), block_size, heads, self._kernels.dtype)
         cache = cache.normal_(generator=self._random).to(self._limits.cache_dtype)
@@ -191,7 +196,7 @@ class _RandomArguments:
         if self._step.uncached or not heads.causal:
             return [0] * len(counts)
         token_elements = 2 * heads.kv_heads * heads.head_size
-        most = min(_MOST_CONTEXT, _MOST_CACHED_ELEMENTS // (token_elements * len(counts)))
+        most = min(MOST_CONTEXT, _MOST_CACHED_ELEMENTS // (token_elements * len(counts)))
         contexts = [most - 37 * index % (most // 2 + 1) for index in range(len(counts))]
         if len(counts) > 1:
             contexts[0] = 3

@@ -8,8 +8,10 @@ from greenroom.kernels.gpu import fused_attention
 from greenroom.kernels.interface import halves
 
 _MOST_TOKENS = 16384  # larger steps launch the same kernels
+MOST_CONTEXT = 2048
 _USUAL_PROMPT = 2048
 _USUAL_CROWD = 256
+_LEAST_GRAPH_TOKENS = 16
 
 
 class Limits(NamedTuple):
@@ -21,10 +23,16 @@ class Limits(NamedTuple):
     block_size: int
     cache_dtype: torch.dtype
 
+    def as_reached(self) -> "Limits":
+        """Without what no case reaches, so that a verdict still holds after the length is lowered to fit the cache."""
+        tokens = min(self.tokens, _MOST_TOKENS)
+        return self._replace(tokens=tokens, max_len=min(self.max_len, tokens + MOST_CONTEXT))
+
 
 class StepShape(NamedTuple):
     counts: tuple[int, ...]  # each sequence's new tokens
     uncached: bool = False  # nothing comes before them
+    graphed: bool = False  # as in a graph of mixed steps, empty sequences follow
 
     @property
     def tokens(self) -> int:
@@ -36,23 +44,26 @@ class StepShape(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{self.tokens} tokens in {len(self.counts)} sequence{'s' if len(self.counts) > 1 else ''}"
+        sequences = f"{len(self.counts)} sequences" if len(self.counts) > 1 else "1 sequence"
+        return f"{self.tokens} tokens in {sequences}" + (", as in a graph" if self.graphed else "")
 
 
-def steps_within(limits: Limits) -> list[StepShape]:
+def steps_within(limits: Limits, most_graph_tokens: int) -> list[StepShape]:
     """Those whose speed matters most come first, since tuning may run out of time."""
-    most_tokens = min(limits.tokens, _MOST_TOKENS)
+    most_tokens = limits.tokens
     most_sequences = min(limits.sequences, most_tokens)
     longest = min(most_tokens, limits.max_len - 1)
     prompt = min(longest, _USUAL_PROMPT)
     lengths = halves(min(longest, fused_attention.MOST_TIMED_TOKENS))
+    graph_sizes = [size for size in halves(min(most_tokens, most_graph_tokens)) if size >= _LEAST_GRAPH_TOKENS]
     steps = [
         StepShape((1,)),
         StepShape((prompt,)),
-        StepShape((1,) * min(most_sequences, _USUAL_CROWD)),
         *(StepShape((length,), uncached=True) for length in lengths if length >= fused_attention.LEAST_TOKENS),
+        StepShape((1,) * min(most_sequences, _USUAL_CROWD)),
         *(StepShape((1,) * sequences) for sequences in reversed(halves(most_sequences))),
         *(_mixed(tokens, prompt) for tokens in halves(most_tokens)),
+        *(_mixed(tokens, prompt)._replace(graphed=True) for tokens in graph_sizes),
     ]
     return list(dict.fromkeys(steps))
 

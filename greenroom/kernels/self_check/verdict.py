@@ -16,13 +16,14 @@ from greenroom.kernels.self_check.tuning import Tuned
 
 class Verdict(msgspec.Struct):
     card: str
-    complete: bool = False  # if not, a kernel took the process down, and the check goes on without that kernel
+    complete: bool = False  # if not, the check ended with its process, and the next start goes on with it
+    running: str = ""  # the title of the case that was begun last, until the check ends
+    attempts: int = 0  # at that case, all of which ended with the process
     wrong: dict[str, str] = {}  # by kernel, what was seen
-    unchecked: dict[str, str] = {}  # by kernel, why a case could not be run
+    unchecked: dict[str, str] = {}  # by a case's title, why it could not be run. Each start tries it again
     tunings_begun: int = 0
     tuned: dict[str, Tuned] | None = None  # by decision, once a tuning has ended
     tuning_failure: str = ""
-    graph_failure: str = ""
 
 
 class VerdictFile:
