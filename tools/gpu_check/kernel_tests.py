@@ -25,6 +25,7 @@ def _run_file(check: Check, file: Path) -> int:
     """Returns how many tests passed. Each test's result is logged as it comes, since the deadline may end the file."""
     command = [sys.executable, "-m", "pytest", file, "-k", "triton", "--verbose", "--tb=short"]
     command += ["-p", "no:cacheprovider"]
+    command += ["-W", "ignore::pytest.PytestConfigWarning"]  # the deadline takes the place of pytest-timeout
     command += ["--confcutdir", file.parent]  # the suite's own conftest.py is for models from the hub
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # a machine's plugins may not suit our pytest
     passed = 0

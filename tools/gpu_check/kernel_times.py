@@ -53,7 +53,8 @@ def kernel_times(check: Check, shape: str, cache_size: str) -> None:
 def _profile(check: Check, engine: SteppedEngine, work: str, budget: int) -> None:
     """A rehearsal has torch's own operations on the CPU in place of kernels."""
     engine.step(budget)  # the first of its kind may be slower
-    with profile(activities=[ProfilerActivity.CPU if check.rehearsal else ProfilerActivity.CUDA]) as profiler:
+    activity = ProfilerActivity.CPU if check.rehearsal else ProfilerActivity.CUDA
+    with profile(activities=[activity], acc_events=True) as profiler:  # torch 2.11 warns without `acc_events`
         for _ in range(STEPS):
             engine.step(budget)
     device = DeviceType.CPU if check.rehearsal else DeviceType.CUDA

@@ -41,9 +41,9 @@ def render(records: list[AnyRecord]) -> str:
         console.print(table, "")
     for name, outcome in outcomes_of(records).items():
         console.print(f"{name}: {outcome.status}" + (f" after {outcome.seconds:.0f} s" if outcome.seconds else ""))
-        for record in records:
-            if record.part == name and isinstance(record, Figure | Note):
-                console.print(f"  {_line(record)}", soft_wrap=True)
+        lines = [_line(record) for record in records if record.part == name and isinstance(record, Figure | Note)]
+        for line in dict.fromkeys(lines):  # a part that ran twice says some things twice
+            console.print(f"  {line}", soft_wrap=True)
     console.print("", _rate_table([record for record in records if isinstance(record, Rate)]))
     if any(isinstance(record, Run) and record.rehearsal for record in records):
         console.print("A rehearsal: no figure is a GPU's")
