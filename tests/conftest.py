@@ -10,7 +10,7 @@ from tools.live_server import LiveServer
 # it, or each would compile the same kernels. The long ones follow, so that no process is left working alone.
 EARLY = [
     "runner/test_speculation", "kernels/test_triton_compile", "stores/test_host", "kernels/test_triton.py",
-    "models/test_families", "actors/", "stores/", "runner/", "http/", "cli/", "kernels/", "models/",
+    "models/test_families", "actors/", "stores/", "tools/", "runner/", "http/", "cli/", "kernels/", "models/",
 ]  # fmt: skip
 
 
