@@ -53,7 +53,9 @@ MOST_LOSSES = 24  # of its rank with no progress, for a request that kills one o
 
 
 def seed_source(config: EngineConfig, name: str) -> random.Random:
-    """The same in each run, but different for each node, front end and restart."""
+    """With a seed, it is the same in each run, but different for each node, front end and restart."""
+    if config.seed is None:
+        return random.Random()
     return random.Random(f"{config.seed} {config.local_ranks.start} {name.partition('@')[0]}")
 
 
