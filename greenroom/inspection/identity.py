@@ -22,11 +22,11 @@ def identify(config: EngineConfig, info: ModelInfo) -> dict[str, str]:
     folder, shelf = Path(info.folder), AdapterShelf(config, info)
     with ThreadPoolExecutor() as threads:
         files = [] if config.load_format == "dummy" else weight_files(folder)
-        weights = " ".join(threads.map(_digest_of_file, (folder / name for name in files))) or f"seed {config.seed}"
+        weights = " ".join(threads.map(_digest_of_file, (folder / name for name in files)))
     return {
         "version": __version__,
         "config.json": _digest_of_file(folder / "config.json")[:32],
-        "weights' digest": _digest(weights),
+        "weights' digest": _digest(weights or f"seed {config.seed or 0}"),
         "tokenizer": _digest(str(sorted(Tokenizer(info.tokenizer_folder).backend.get_vocab().items()))),
         "set of adapters": _digest(str([(name, shelf.find(name)) for name in shelf.names()])),
         "--dtype": info.dtype,

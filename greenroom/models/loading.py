@@ -87,7 +87,7 @@ def load_weights(
         checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
         if checkpoint:
             checkpoint.require(build.expected)  # the files may have changed since they were inspected
-        yield from build.pack_weights(checkpoint or RandomWeights(config.seed, kernels.device))
+        yield from build.pack_weights(checkpoint or RandomWeights(config.seed or 0, kernels.device))
 
     build, model = declare_share(config, info, kernels, team)
     build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
