@@ -1,11 +1,13 @@
 """Pool-wide numbers, in memory that outlives the actors. Each cell has one writer, so none needs a lock."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from greenroom.actors.event_log import RING, EventLog
 from greenroom.config import MAX_RANKS
 from greenroom.shm.segment import Descriptor, map_segment, new_segment
 
@@ -78,22 +80,35 @@ DECODE_TIME = _metric("vllm:request_decode_time_seconds", "From the first token 
 INFERENCE_TIME = _metric("vllm:request_inference_time_seconds", "From the first step to the last token", REQUEST_BOUNDS)
 PROMPT_LENGTH = _metric("vllm:request_prompt_tokens", "A sequence's prompt length", COUNT_BOUNDS)
 OUTPUT_LENGTH = _metric("vllm:request_generation_tokens", "A sequence's output length", COUNT_BOUNDS)
+DECODE_TOKENS = _metric("greenroom:decode_tokens_total", "Generated tokens after each sequence's first")
 FAILOVERS = _metric("greenroom:failovers_total", "Sequences resubmitted after their rank went away")
 
 
 class Board:
-    """Has a row for each front end. Metrics have one more, the last, in which each core writes its own rank."""
+    """Has a row for each front end. Metrics have one more, the last, in which each core writes its own rank.
+
+    The event log has one more too, which is the supervisor's.
+    """
 
     def __init__(self, segment: Descriptor, front_ends: int) -> None:
         self.segment, self.front_ends = segment, front_ends
-        admitted, load, metrics = np.split(np.frombuffer(map_segment(segment)), np.cumsum(self._sizes(front_ends))[:2])
-        self.admitted = admitted  # requests
-        self.in_flight, self.recent = self.loads = load.reshape(2, front_ends, MAX_RANKS)  # sequences; see `Router`
-        self.metrics = metrics.reshape(front_ends + 1, MAX_RANKS, -1)
+        fields = np.frombuffer(map_segment(segment), _layout(front_ends), count=1)
+        self._created_at = fields["created_at"]
+        self.admitted = fields["admitted"][0]  # requests
+        self.in_flight, self.recent = self.loads = fields["loads"][0]  # sequences; see `Router`
+        self.metrics = fields["metrics"][0]
+        self.events = EventLog(fields["events"][0])
 
     @classmethod
     def create(cls, front_ends: int) -> "Board":
-        return cls(new_segment("board", 8 * sum(cls._sizes(front_ends))), front_ends)
+        board = cls(new_segment("board", _layout(front_ends).itemsize), front_ends)
+        board._created_at[0] = time.time()
+        return board
+
+    @property
+    def created_at(self) -> float:
+        """In Unix time. The counters and the events start then."""
+        return float(self._created_at[0])
 
     def __reduce__(self) -> tuple[type["Board"], tuple[Descriptor, int]]:
         return Board, (self.segment, self.front_ends)
@@ -111,6 +126,14 @@ class Board:
     def forget_rank(self, rank: int) -> None:
         self.metrics[-1, rank, [metric.cell for metric in METRICS if metric.kind == "gauge"]] = 0
 
-    @staticmethod
-    def _sizes(front_ends: int) -> list[int]:
-        return [front_ends, 2 * front_ends * MAX_RANKS, (front_ends + 1) * MAX_RANKS * METRICS[-1].end]
+
+def _layout(front_ends: int) -> np.dtype:
+    return np.dtype(
+        [
+            ("created_at", float),
+            ("admitted", float, (front_ends,)),
+            ("loads", float, (2, front_ends, MAX_RANKS)),
+            ("metrics", float, (front_ends + 1, MAX_RANKS, METRICS[-1].end)),
+            ("events", RING, (front_ends + 1,)),
+        ]
+    )

@@ -60,11 +60,23 @@ async def version(http: Request) -> Response:
 async def status(http: Request) -> Response:
     server: ApiServer = http.app.state.server
     actors, now = msgspec.to_builtins(server.roster.actors), time.monotonic()
+    linked = {engine.rank for engine in server.own_engines()}
     for actor in actors:
+        if actor["role"] == "engine" and (not server.own_ranks or actor["rank"] in server.own_ranks):
+            actor["reachable"] = actor["rank"] in linked
         if view := server.router.views.get(actor["name"]):
             actor.update(running=view.running, waiting=view.waiting, kv_cache_usage=view.cache_usage)
             actor["report_age_seconds"] = round(now - view.heard_at, 3)
-    return JsonResponse({"phase": server.roster.phase, "answered_by": os.getpid(), "actors": actors})
+    return JsonResponse(
+        {
+            "phase": server.roster.phase,
+            "answered_by": os.getpid(),
+            "time": time.time(),
+            "started_at": server.board.created_at,
+            "actors": actors,
+            "events": msgspec.to_builtins(server.board.events.read()),
+        }
+    )
 
 
 async def scale(http: Request) -> Response:
