@@ -213,6 +213,9 @@ class Submit(Tagged):
     guide: Guide | None = None
     adapter: str = ""  # the digest of its weights
     hand_over: bool = False  # stop after one token, and tell of it once the KV is in the store
+    # A rank shares its seats among tenants, and among each one's requests.
+    tenant: bytes = b""
+    request_id: int = 0  # the same for all of a request's prompts
 
 
 class Abort(Tagged):

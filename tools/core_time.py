@@ -25,7 +25,8 @@ def step_milliseconds(context: int, queued: int) -> float:
         prompt, hashes = array("i", [key]) * (context if key < RUNNING else 32), []
         extend_hashes(hashes, b"", prompt, config.block_size)
         attempts = [Attempt(key, 1, key, [], False)]
-        scheduler.add("api", Submit(prompt.tobytes(), b"", hashes, SamplingParams(), 4000, [], 0, key, attempts))
+        request = Submit(prompt.tobytes(), b"", hashes, SamplingParams(), 4000, [], 0, key, attempts, request_id=key)
+        scheduler.add("api", request)
     seconds, full = [], msgpack.encode(Result([[7]] * RUNNING, {}))
     while len(seconds) < STEPS:
         started = time.perf_counter()

@@ -43,9 +43,9 @@ class Engine:
 
 def request_of(key: int, prompt: list[int], max_tokens: int, params: SamplingParams, **more: Any) -> Submit:
     attempts = [Attempt(key, 1, prompt[0], [], False)]
-    return Submit(
-        array("i", prompt).tobytes(), b"", [], params, max_tokens, more.pop("end_ids", []), 0, key, attempts, **more
-    )
+    packed = array("i", prompt).tobytes()
+    end_ids = more.pop("end_ids", [])
+    return Submit(packed, b"", [], params, max_tokens, end_ids, 0, key, attempts, request_id=key, **more)
 
 
 def generate(model: Path | str, prompts: list[list[int]], max_tokens: int, count: int, **settings: Any) -> Results:

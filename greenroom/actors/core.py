@@ -123,9 +123,11 @@ class EngineCore(Actor):
 
     def _take_results(self) -> None:
         while (data := self._results.poll()) is not None:
-            result, tokens = _decode(data), self._scheduler.in_flight[0].tokens
-            self._pacer.observe(tokens, result.seconds)
-            metrics.STEP_TOKENS.observe(self._cells, tokens)
+            result = _decode(data)
+            step = self._scheduler.in_flight[0]
+            self._pacer.observe(step.tokens, result.seconds)
+            accepted = sum(len(tokens) - 1 for tokens in result.tokens if tokens) if step.drafted else 0
+            metrics.STEP_TOKENS.observe(self._cells, step.tokens - step.drafted + accepted)  # as vLLM counts them
             outputs = self._scheduler.complete(result)
             self._step_started = time.monotonic()
             self._go_on(outputs)

@@ -3,9 +3,9 @@
 There are no phases. A sequence has so many tokens computed out of so many known, and each step spends one token
 budget on the difference. Sequences are visited from the most urgent down, and room is taken only from those not
 visited yet. So an entry is never withdrawn, and its blocks can be shared at once, even within the same plan.
+`waiting.py` says who is admitted next.
 """
 
-import heapq
 from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -16,11 +16,13 @@ from greenroom.engine.cache import KVCache
 from greenroom.engine.sequence import NO_SLOT, Sequence
 from greenroom.engine.speculation import Speculator
 from greenroom.engine.transfers import Transfers
+from greenroom.engine.waiting import WaitingQueue
 from greenroom.messages import Admission, CacheGroup, Extra, FinishReason, Logprobs, Output, Plan, Result, Submit
 
 
 @dataclass(slots=True)
 class Step:
+    budget: int
     spare: int  # what is left of the budget, besides one token for each running sequence
     seats: int  # for sequences that decode
     drafts: Counter[Sequence]
@@ -38,11 +40,11 @@ class Scheduler:
         self.cache = KVCache(groups, config.block_size, config.max_num_batched_tokens)
         self.transfers = Transfers(self.cache) if config.has_store else None
         self._speculator, self._adapters = speculator, AdapterSlots(config.adapter_slots)
-        self.running: list[Sequence] = []  # sorted
+        self.running: list[Sequence] = []  # by urgency, and then in the order of admission
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
-        self._waiting: list[Sequence] = []  # a heap, from which ended sequences are dropped lazily
+        self._queue = WaitingQueue(config.max_num_seqs)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_priority = config.scheduling_policy == "priority"
         self._divisible = config.enable_chunked_prefill and bool(groups)  # without KV, nothing carries over
@@ -57,11 +59,12 @@ class Scheduler:
             self.abort(attempt.id)
             sequence = Sequence(owner, request, attempt, request.priority if self._by_priority else 0, attempt.alone)
             self.sequences[attempt.id] = sequence
+            self._queue.register(sequence)
             if self.transfers and self.waiting <= len(self._free_slots):  # ask now, and not a step from now
                 sequence.unpack()
                 if self.transfers.find(sequence, self.cache.lookup(sequence)):
                     continue
-            heapq.heappush(self._waiting, sequence)
+            self._queue.push(sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self.sequences.get(sequence_id):
@@ -70,24 +73,15 @@ class Scheduler:
 
     def plan(self, budget: int, now: float) -> Plan | None:
         """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
-        running, waiting = self.running, self._waiting
-        spare, seats = budget - len(running), -(-len(running) // self._stages)
+        if self.waiting:
+            self._take_back_a_seat()
+        running = self.running
+        spare = budget - len(running)
+        seats = -(-len(running) // self._stages)
         if (drafts := self._allot_drafts(spare, seats)) is None:
             return None
-        step, index, admitting = Step(spare, seats, drafts), 0, True
-        while True:
-            while waiting and waiting[0].ended:
-                heapq.heappop(waiting)
-            if admitting and waiting and (index == len(running) or waiting[0] < running[index]):
-                first = waiting[0]
-                if (admitting := self._admit(step, index, now)) and first.slot == NO_SLOT:
-                    continue
-            if index == len(running):
-                break
-            sequence = running[index]
-            if not self._advance(step, sequence) or sequence.alone:
-                break
-            index += 1
+        step = Step(budget, spare, seats, drafts)
+        self._fill(step, now)
         blocks = self.cache.take_changes()
         if step.entries:
             self.in_flight.append(step)
@@ -123,12 +117,59 @@ class Scheduler:
         assert self.transfers
         fetched, handed_over = self.transfers.complete(answers)
         for sequence in fetched:
-            heapq.heappush(self._waiting, sequence)
+            self._queue.push(sequence)
         return {one.owner: [_handed_over(one)] for one in handed_over}
 
     def _time_transfers(self, done: int = 0) -> None:
         if self.transfers:
             self.transfers.follow_plans(len(self.in_flight), done)
+
+    def _fill(self, step: Step, now: float) -> None:
+        """Go through the running sequences, and admit waiting ones in front of those that are less urgent."""
+        running = self.running
+        index = 0
+        with_adapters = True
+        head = self._queue.first()
+        while True:
+            if head and (index == len(running) or head.urgency < running[index].urgency):
+                if self._admit(step, head, index, now):
+                    admitted = head.slot != NO_SLOT  # if not, it has gone to a transfer
+                    head = self._queue.first(with_adapters)
+                    if not admitted:
+                        continue
+                elif not self._adapters.has_room_for(head.request.adapter):
+                    # The base model's requests go past it. Other adapters' do not, or no slot might ever come free.
+                    with_adapters = False
+                    head = self._queue.first(with_adapters)
+                    continue
+                else:
+                    head = None
+            if index == len(running):
+                return
+            sequence = running[index]
+            preemptions = self.preemptions
+            if not self._advance(step, sequence) or sequence.alone:
+                return
+            if head and self.preemptions > preemptions:  # the queue has changed
+                head = self._queue.first(with_adapters)
+            index += 1
+
+    def _take_back_a_seat(self) -> None:
+        """Preempt one sequence that is over its share, if one that is under its own has no room. It resumes later."""
+        if self.transfers and (self.transfers.will_free_blocks or self.transfers.fetching):
+            return
+        heads = self._queue.heads()
+        for head in heads:
+            if head.urgency > heads[0].urgency or head.promised:
+                continue
+            if not self._adapters.has_room_for(head.request.adapter):
+                continue
+            if debtor := self._queue.owes_seat_to(head, self.running):
+                if not head.tokens:
+                    head.unpack()
+                if not (self._free_slots and self.cache.fits(head, self.cache.lookup(head))):
+                    self._preempt(debtor)
+                return
 
     def _allot_drafts(self, spare: int, seats: int) -> Counter[Sequence] | None:
         """None if it is better to wait for the step in flight, and then draft from its tokens."""
@@ -143,9 +184,9 @@ class Scheduler:
         drafts = speculator.allot(running, spare)
         return None if blind and drafts else drafts
 
-    def _admit(self, step: Step, index: int, now: float) -> bool:
+    def _admit(self, step: Step, sequence: Sequence, index: int, now: float) -> bool:
         """Move the first waiting sequence to `running[index]`, if it can start in this step, or to a transfer."""
-        sequence, transfers = self._waiting[0], self.transfers
+        transfers = self.transfers
         if transfers and transfers.fetching >= max(1, len(self._free_slots)):  # the slots are spoken for
             return False
         if sequence.promised or step.spare < 1:  # a preempted one waits to hear of its last tokens
@@ -156,7 +197,7 @@ class Scheduler:
             sequence.unpack()
         hit = self.cache.lookup(sequence)
         if transfers and transfers.find(sequence, hit):
-            heapq.heappop(self._waiting)
+            self._queue.remove(sequence)
             return True
         unknown = len(sequence.tokens) - hit * self.cache.block_size
         if not self._divisible and unknown > step.spare:  # it may go over the budget alone, but not over the limit
@@ -168,13 +209,14 @@ class Scheduler:
                 return False
             self._preempt_last(step)
         if transfers and transfers.load(sequence, hit):
-            heapq.heappop(self._waiting)
+            self._queue.remove(sequence)
             return True
-        self.running.insert(index, heapq.heappop(self._waiting))
+        self.running.insert(index, sequence)
         step.spare -= 1
         step.seats += 1
         sequence.slot, sequence.stored = self._free_slots.pop(), None
         self.cache.attach(sequence, hit)
+        self._queue.seat(sequence, step.budget, now)
         if not sequence.admitted:
             sequence.admitted, sequence.cached_tokens = now, min(sequence.computed, sequence.prompt_length)
         step.admissions.append(_admission(sequence, self._adapters.take(sequence.request.adapter)))
@@ -247,8 +289,8 @@ class Scheduler:
                 finish = finish or "length"
         elif sequence.alone and offset > len(sequence.attempt.output):  # it has got through a prefill and a decode
             sequence.alone = False
-            self.running.sort()
-            heapq.heapify(self._waiting)
+            self.running.sort(key=lambda one: one.urgency)
+            self._queue.reorder(sequence)
         attempt, queued = sequence.attempt, sequence.admitted - sequence.request.arrival
         return Output(attempt.id, attempt.number, offset, tokens, logprobs, finish, sequence.cached_tokens, queued)
 
@@ -256,24 +298,27 @@ class Scheduler:
         return index < len(self.running) and sequence.urgency < self.running[-1].urgency
 
     def _preempt_last(self, step: Step) -> Sequence:
-        sequence = self.running.pop()
-        self._vacate(sequence)
-        heapq.heappush(self._waiting, sequence)
+        sequence = self.running[-1]
+        self._preempt(sequence)
         step.spare += 1
         step.drafts.pop(sequence, None)  # it may be admitted again in this step, with more than one token to compute
-        self.preemptions += 1
         return sequence
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self._queue.push(sequence)
+        self.preemptions += 1
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         del self.sequences[sequence.attempt.id]
         if sequence.slot != NO_SLOT:
-            self.running.remove(sequence)
             self._vacate(sequence)
-        elif len(self._waiting) > 2 * len(self.sequences):
-            self._waiting = sorted(waiting for waiting in self._waiting if not waiting.ended)
+        self._queue.forget(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._queue.unseat(sequence)
         self.cache.detach(sequence)
         self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)

@@ -62,8 +62,5 @@ class Sequence:
         return not self.alone, self.priority
 
     def __lt__(self, other: "Sequence") -> bool:
-        if self.alone != other.alone or self.priority != other.priority:
-            return self.urgency < other.urgency
-        if self.request is other.request:
-            return self.attempt.id < other.attempt.id
-        return self.request.arrival < other.request.arrival
+        """Among the waiting sequences of one request."""
+        return (not self.alone, self.attempt.id) < (not other.alone, other.attempt.id)

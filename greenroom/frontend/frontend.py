@@ -14,11 +14,11 @@ import msgspec
 import numpy as np
 
 from greenroom.actors.base import Actor, Context
-from greenroom.actors.board import FAILOVERS, Board
+from greenroom.actors.board import Board
 from greenroom.actors.mailbox import Mailbox
 from greenroom.config import EngineConfig
 from greenroom.errors import PoisonError, RequestError, UnavailableError
-from greenroom.frontend.accounting import count_ending, count_tokens
+from greenroom.frontend.accounting import count_ending, count_failover, count_tokens
 from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.generation import Choice, Generation
 from greenroom.frontend.requests import Request, RequestMaker
@@ -258,13 +258,23 @@ class Frontend(Actor):
         hand_over = only_prefills and not choices[0].tokens and self._pinned_rank(request) is None
         if params.stop:  # a rank has no use for them
             params = msgspec.structs.replace(params, stop=None)
-        engine.mailbox.send(
-            Submit(
-                prompt.packed, request.salt, prompt.hashes, params, prompt.max_tokens, request.end_ids,
-                request.options.priority, generation.arrived_at - time.monotonic(), attempts, request.guide,
-                request.options.adapter, hand_over,
-            )
-        )  # fmt: skip
+        submit = Submit(
+            prompt=prompt.packed,
+            salt=request.salt,
+            hashes=prompt.hashes,
+            params=params,
+            max_tokens=prompt.max_tokens,
+            end_ids=request.end_ids,
+            priority=request.options.priority,
+            arrival=generation.arrived_at - time.monotonic(),
+            attempts=attempts,
+            guide=request.guide,
+            adapter=request.options.adapter,
+            hand_over=hand_over,
+            tenant=request.options.tenant,
+            request_id=generation.choices[0].id,
+        )
+        engine.mailbox.send(submit)
 
     def _strike(self, blame: Blame) -> None:
         for engine in self._engines.values():
@@ -291,7 +301,7 @@ class Frontend(Actor):
     def _lose(self, name: str) -> None:
         engine = self._engines.pop(name)
         engine.mailbox.close()
-        FAILOVERS.observe(engine.cells, len(engine.choices))
+        count_failover(self.board, self.context.index, engine.rank, len(engine.choices))
         self._unplaced.update(dict.fromkeys(engine.choices.values(), time.monotonic()))
         lost = list(engine.choices.values())
         self._release(engine, list(engine.choices), tell=False)

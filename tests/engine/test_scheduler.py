@@ -127,7 +127,10 @@ class Rank:
         self.expected, self.outputs, self.cached, self.finished = {}, {}, {}, []
         self.transfers, self.answers, self.requests, self.handed_over = deque(), deque(), {}, []
 
-    def add(self, prompt, max_tokens, n=1, priority=0, salt=b"", end_ids=(), alone=False, resume=0, hand_over=False):
+    def add(
+        self, prompt, max_tokens, n=1, priority=0, salt=b"", end_ids=(), alone=False, resume=0, hand_over=False, **more
+    ):
+        """`more` are further fields of its `Submit`."""
         hashes, attempts = [], []
         extend_hashes(hashes, salt, array("i", prompt), BLOCK)
         for _ in range(n):
@@ -137,7 +140,7 @@ class Rank:
             attempts.append(Attempt(key, 1, key, list(self.outputs[key]), alone))
         packed = array("i", prompt).tobytes()
         request = Submit(packed, salt, hashes, SamplingParams(), max_tokens, list(end_ids), priority, key, attempts)
-        request.hand_over = hand_over and not resume
+        request = replace(request, hand_over=hand_over and not resume, **{"request_id": key} | more)
         self.requests.update((attempt.id, request) for attempt in attempts)
         self.scheduler.add("owner", request)
         return [attempt.id for attempt in attempts]
@@ -224,6 +227,8 @@ def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed, stored
         "max_num_batched_tokens": rng.choice([1, 7, 40, 200]) if chunked else max_len,
         "enable_chunked_prefill": chunked,
         "scheduling_policy": rng.choice(["fcfs", "priority"]),
+        "enable_lora": rng.random() < 0.3,
+        "max_loras": 1,
     } | (STORE if stored else {})
     tokens = rng.choice([max_len, max_len + 50, 4 * max_len])
     groups, _ = size_groups(EngineConfig(model="", **settings), windows, [1] * len(windows), 10**6, tokens)
@@ -242,7 +247,8 @@ def test_any_mix_of_events_gives_the_right_tokens_and_leaks_nothing(seed, stored
             rank.add(
                 prompt, rng.randint(1, max_len - len(prompt)), rng.choice([1, 1, 3]), rng.randrange(3),
                 rng.choice([b"", b"", b"salt"]), rng.choice([(), (END,)]), rng.random() < 0.1, rng.choice([0, 0, 20]),
-                stored and rng.random() < 0.2,
+                stored and rng.random() < 0.2, tenant=rng.choice([b"", b"", b"a", b"b"]),
+                adapter=rng.choice(["", "", "x", "y"]) if settings["enable_lora"] else "",
             )  # fmt: skip
         elif event == "abort" and rank.scheduler.sequences:
             aborted.add(key := rng.choice(list(rank.scheduler.sequences)))

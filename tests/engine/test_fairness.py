@@ -1,0 +1,97 @@
+"""Requests and API keys share a rank, against the simulated worker."""
+
+from collections import Counter
+
+import pytest
+
+from tests.engine.test_scheduler import Rank, full
+
+
+def run(rank, steps):
+    for _ in range(steps):
+        rank.plan()
+        rank.complete()
+
+
+def seats(rank):
+    return Counter(sequence.request.tenant for sequence in rank.scheduler.running)
+
+
+def add_prompts(rank, prompts, max_tokens, **fields):
+    """As one request."""
+    return [key for prompt in prompts for key in rank.add(prompt, max_tokens, request_id=-1, **fields)]
+
+
+@pytest.mark.parametrize("blocks", [500, 12], ids=["out of seats", "out of blocks"])
+def test_a_small_request_does_not_wait_for_a_large_ones_long_replies(blocks):
+    rank = Rank(full(blocks), max_num_seqs=16)
+    add_prompts(rank, [[index] for index in range(4)], 15, n=16)
+    run(rank, 3)
+    small = rank.add([9], 1)
+    run(rank, 1)
+    assert rank.finished == small
+    rank.finish()
+
+
+@pytest.mark.parametrize("groups", [full(500), []], ids=["decoder", "encoder"])
+def test_a_small_request_does_not_wait_for_a_large_ones_prompts(groups):
+    rank = Rank(groups, max_num_batched_tokens=64)
+    add_prompts(rank, [[index] * 60 for index in range(40)], 1)
+    run(rank, 3)
+    (small,) = rank.add([99], 1)
+    run(rank, 3)
+    assert small in rank.finished
+    rank.finish()
+
+
+def test_keys_end_up_with_equal_seats_however_many_requests_each_has():
+    rank = Rank(full(900), max_num_seqs=12)
+    for index in range(40):
+        rank.add([index], 60, tenant=b"many")
+    run(rank, 2)
+    assert seats(rank) == {b"many": 12}
+    rank.add([1], 60, n=20, tenant=b"one")
+    rank.add([1], 60, n=2, tenant=b"modest")
+    run(rank, 10)
+    assert seats(rank) == {b"many": 5, b"one": 5, b"modest": 2}
+    run(rank, 20)
+    assert rank.scheduler.preemptions == 7
+    rank.finish()
+
+
+def test_a_key_gets_its_turn_among_anothers_short_requests():
+    rank = Rank([], max_num_batched_tokens=64)
+    for index in range(40):
+        rank.add([index] * 60, 1, tenant=b"many")
+    run(rank, 3)
+    (own,) = rank.add([99] * 60, 1, tenant=b"one")
+    run(rank, 1)
+    assert rank.finished[-1] == own
+
+
+def test_ordinary_requests_go_in_their_order_and_their_choices_together():
+    rank = Rank(full(900), max_num_seqs=64)
+    keys = []
+    for index in range(40):
+        keys += rank.add([index], 10, n=4)
+        run(rank, index % 4 == 3)
+    rank.finish()
+    assert rank.finished == keys
+    assert rank.scheduler.preemptions == 0
+
+
+def test_fairness_takes_no_seat_from_a_more_urgent_request():
+    rank = Rank(full(100), max_num_seqs=4, scheduling_policy="priority")
+    urgent = rank.add([1], 10, n=8, priority=-1, tenant=b"a")
+    run(rank, 1)
+    other = rank.add([2], 1, tenant=b"b")
+    rank.finish()
+    assert rank.finished == urgent + other
+
+
+def test_only_the_base_models_requests_go_past_one_that_waits_for_an_adapters_slot():
+    rank = Rank(full(100), enable_lora=True, max_loras=1)
+    holder, blocked, later = (rank.add([1], 10, adapter=name) for name in "xyx")
+    base = rank.add([2], 1)
+    rank.finish()
+    assert rank.finished == base + holder + blocked + later
