@@ -11,13 +11,15 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from greenroom.errors import RequestError
 from greenroom.frontend.formats.descriptions import Structure
-from greenroom.frontend.formats.schemas import Schema
+from greenroom.frontend.formats.schemas import Schema, moved
 
 # Room for indented JSON, but not for a model to write whitespace until its tokens run out.
 JSON_SPACE = r" |\n[ \t]{0,12}"
 GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 LOOKAROUND = re.compile(r"\(\?<?[=!]")
 MOST_SCHEMA_BYTES = 16 << 20  # a schema may be needed once for each of its parameters
+MOST_LENIENT_BYTES = 4 << 20  # past this, a parameter's references are left out instead
+TOOL_PLACE = "#/$defs/tool"
 
 
 class Lark:
@@ -41,6 +43,15 @@ class Lark:
         return self._subgrammar(
             "json_schema", (_without_lookarounds(schema) if lenient else schema) | {"x-guidance": options}
         )
+
+    def json_part(self, part: Any, root: Schema, lenient: bool) -> str:
+        """JSON that fits `part`, whose references point into `root`."""
+        whole: Schema = {"allOf": [part]}
+        if '"$ref"' not in json.dumps(part):
+            return self.json(whole, lenient)
+        if lenient and self._schema_bytes > MOST_LENIENT_BYTES:
+            return self.json({}, lenient)
+        return self.json(moved(whole, TOOL_PLACE) | {"$defs": {"tool": moved(root, TOOL_PLACE)}}, lenient)
 
     def structure(self, structure: Structure) -> str:
         match structure:

@@ -12,6 +12,7 @@ DATA_KEYWORDS = {"const", "default", "enum", "examples"}
 MAPS_OF_SCHEMAS = {"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"}
 TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 MOST_ALTERNATIVES = 256
+PLACE_KEYWORD = "x-greenroom-place"  # llguidance passes over keywords that it does not know
 
 
 class Shape(NamedTuple):
@@ -80,6 +81,18 @@ def _own_types(schema: Schema) -> set[str]:
     if (values := listed_values(schema)) is None:
         return types
     return {name for name in map(type_name, values) if name in types or not types}
+
+
+def labelled(schema: Schema, tool: str) -> Schema:
+    """A tool's schema, marked so that a refusal can name the tool and the place, however its parts are wrapped."""
+
+    def label(node: Any, pointer: str) -> Any:
+        return node | {PLACE_KEYWORD: [tool, pointer]} if isinstance(node, dict) and node else node
+
+    if isinstance(properties := schema.get("properties"), dict):
+        parameters = {name: label(part, f"#/properties/{name}") for name, part in properties.items()}
+        schema = schema | {"properties": parameters}
+    return label(schema, "#")
 
 
 def moved(schema: Schema, place: str) -> Schema:
