@@ -76,7 +76,7 @@ class PoolingParams(Struct, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     use_activation: bool = True  # the model's own: normalizing, a sigmoid or a softmax
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None  # unset, the tokenizer's own
     add_special_tokens: bool = True
 
 

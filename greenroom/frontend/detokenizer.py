@@ -1,5 +1,7 @@
 """Tokens to text as they come, and stop strings."""
 
+from collections.abc import Sequence
+
 from tokenizers.decoders import DecodeStream
 
 from greenroom.frontend.tokenizer import REPLACEMENT, Tokenizer
@@ -11,7 +13,7 @@ MOST_HELD_TOKENS = 64  # held tokens are decoded again at each step, and broken 
 class Detokenizer:
     """Gives out whole characters only."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skipped: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skipped: frozenset[int]) -> None:
         self._backend = tokenizer.backend
         self._skipped = skipped
         self._held: list[int] = []
@@ -48,6 +50,7 @@ class StopScanner:
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self._stops, self._include_stop = stops, include_stop
         self.held = ""
+        self._matched = [0] * len(stops)  # for each, how many of its first characters the text ends with
 
     def push(self, text: str, armed: bool) -> tuple[str, str | None]:
         """The text that is safe to send, and the stop string that ended it, if any. Unarmed, none does."""
@@ -57,13 +60,17 @@ class StopScanner:
             end, start, stop = min(matches)  # the first to be complete, so that token boundaries do not matter
             self.held = ""
             return text[: end if self._include_stop else start], stop
-        cut = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._matched = [
+            _matched_length(text, stop, old - matched) for stop, matched in zip(self._stops, self._matched, strict=True)
+        ]
+        cut = len(text) - max(self._matched)
         self.held = text[cut:]
         return text[:cut], None
 
 
-def _start_of_partial(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _matched_length(text: str, stop: str, earliest: int) -> int:
+    """A start before `earliest` has been ruled out already, so each character is tried as one only once."""
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    return 0 if start < 0 else len(text) - start

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import secrets
 import time
@@ -17,7 +18,7 @@ from greenroom.actors.base import Actor, Context
 from greenroom.actors.board import Board
 from greenroom.actors.mailbox import Mailbox
 from greenroom.config import EngineConfig
-from greenroom.errors import PoisonError, RequestError, UnavailableError
+from greenroom.errors import GreenroomError, PoisonError, RequestError, UnavailableError
 from greenroom.frontend.accounting import count_ending, count_failover, count_tokens
 from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.generation import Choice, Generation
@@ -79,6 +80,7 @@ class Frontend(Actor):
         self.adapters = AdapterShelf(self.config, model)
         self.vetter = Vetter(partial(setup_of, self.tokenizer.backend, model))
         self.started = asyncio.Event()
+        self.most_unread_values: float = math.inf  # tokens and logprobs of one request
         self.generations: set[Generation] = set()
         self.router = Router(board, context.index, self.config.block_size)
         self._engines: dict[str, Engine] = {}
@@ -196,7 +198,8 @@ class Frontend(Actor):
             return
         before, generation = len(choice.tokens), choice.generation
         if output.extra and output.extra.error:
-            self.fail(generation, RequestError(output.extra.error))
+            kind = GreenroomError if output.extra.is_servers_fault else RequestError
+            self.fail(generation, kind(output.extra.error))
             return
         if output.offset > before:  # something was lost on the way
             self._withdraw([choice])
@@ -215,6 +218,10 @@ class Frontend(Actor):
             count_ending(engine.cells, choice, choice.finish_reason)
             self._release(engine, [choice.id], tell=not output.finish)
             generation.unfinished -= 1
+            choice.tokens = []  # they were kept for a replay
+        if generation.unread_tokens * generation.token_size > self.most_unread_values:
+            problem = f"Over {self.most_unread_values:,} tokens and logprobs of the reply are waiting to be sent"
+            self.fail(generation, RequestError(f"{problem}. Stream it and keep reading, or ask for less at once"))
         if generation.streamed or not generation.unfinished:
             generation.wake(now)
 
@@ -259,7 +266,7 @@ class Frontend(Actor):
         if params.stop:  # a rank has no use for them
             params = msgspec.structs.replace(params, stop=None)
         submit = Submit(
-            prompt=prompt.packed,
+            prompt=prompt.tokens.tobytes(),
             salt=request.salt,
             hashes=prompt.hashes,
             params=params,

@@ -47,6 +47,14 @@ class Delta:
         return "".join(self.pieces)
 
     @property
+    def size(self) -> int:
+        """Its tokens and logprobs, which the time to write it out follows."""
+        scores = (self.extra and self.extra.prompt_logprobs) or ()
+        prompt_size = len(scores) * (1 + len(scores[0].top_ids)) if scores else 0
+        logprobs = len(self.scored) * (1 + len(self.scored[0].logprobs.top_ids)) if self.scored else 0
+        return prompt_size + len(self.tokens) + logprobs
+
+    @property
     def parts(self) -> list[Part]:
         return [Part("text", self.text, self.scored or [])] if self.parsed is None else self.parsed
 
@@ -88,6 +96,7 @@ class Choice:
             self.tokens.append(token)
             delta.tokens.append(token)
             self.generation.output_tokens += 1
+            self.generation.unread_tokens += 1
             if delta.scored is not None and output.logprobs:
                 delta.scored.append(Scored(token, self._text_length, output.logprobs[position]))
             text, stop = self._text_of(token, finish)
@@ -139,6 +148,8 @@ class Generation:
         self.unfinished = len(request.prompts) * request.params.n
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in request.prompts)
         self.cached_tokens = self.output_tokens = 0
+        self.unread_tokens = 0
+        self.token_size = 1 if request.params.logprobs is None else 2 + request.params.logprobs  # see `Delta.size`
         self.error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -154,6 +165,7 @@ class Generation:
         if self.error and not (self.streamed and self.unread):
             raise self.error
         unread, self.unread = self.unread, {}
+        self.unread_tokens = 0
         return [unread[index] for index in sorted(unread)]
 
     def wake(self, now: float) -> None:

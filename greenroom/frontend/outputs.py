@@ -1,5 +1,7 @@
 """What `LLM` returns. The names are vLLM's."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from greenroom.frontend.generation import Delta
@@ -80,10 +82,16 @@ class PoolingRequestOutput:
 
 
 def prompt_logprobs_of(delta: Delta, tokenizer: Tokenizer) -> list[dict[int, Logprob] | None] | None:
+    entries = prompt_logprobs_in(delta, tokenizer)
+    return None if entries is None else list(entries)
+
+
+def prompt_logprobs_in(delta: Delta, tokenizer: Tokenizer) -> Iterator[dict[int, Logprob] | None] | None:
+    """One entry for each token of the prompt, made as it is asked for. The first token has none."""
     if not delta.extra or delta.extra.prompt_logprobs is None:
         return None
     scored = zip(delta.prompt.tokens[1:], delta.extra.prompt_logprobs, strict=True)
-    return [None, *(alternatives(token, scores, tokenizer) for token, scores in scored)]
+    return itertools.chain([None], (alternatives(token, scores, tokenizer) for token, scores in scored))
 
 
 def alternatives(token: int, scores: Logprobs, tokenizer: Tokenizer) -> dict[int, Logprob]:

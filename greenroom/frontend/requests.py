@@ -11,8 +11,10 @@ import msgspec
 from greenroom.config import EngineConfig
 from greenroom.engine.hashing import extend_hashes
 from greenroom.errors import RequestError, checked, parse_object
+from greenroom.frontend.abandonment import stop_if_abandoned
 from greenroom.frontend.chats import Chat, text_of
 from greenroom.frontend.formats import Parser, Structure, structure_grammar
+from greenroom.frontend.long_texts import WINDOW
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import BREAKER, Tokenizer
 from greenroom.messages import Guide, ModelInfo
@@ -23,6 +25,7 @@ MAX_SCHEMA_BYTES = 1 << 20  # of a structure, or of all tools together
 MAX_CHARACTERS = 8_000_000
 MAX_REPEATED = 2_000_000  # ids that each sequence takes to its rank, times the sequences
 LEAST_POOLED_CHARACTERS = 1 << 20  # for WordPiece, white space makes no tokens
+SPARE_TOKENS = 256  # between the tokens that are kept of a text, and where its characters are cut
 MAX_BAD_TOKENS = 32768
 PROMPT_END = 200  # characters, in which a template may have opened or closed the reasoning
 LEAST_TEMPERATURE = 0.01
@@ -41,8 +44,7 @@ class Options(msgspec.Struct):
 
 @dataclass(slots=True)
 class Prompt:
-    tokens: list[int]
-    packed: bytes
+    tokens: "array[int]"
     hashes: list[bytes]
     max_tokens: int
 
@@ -62,6 +64,10 @@ class Request:
     hidden_ids: frozenset[int] = frozenset()  # left out of the text
 
 
+class ContextLengthError(RequestError):
+    """Clients know this one by its code or its words, and shorten their history."""
+
+
 class RequestMaker:
     """Touches no shared state, so that large requests can be made in a thread."""
 
@@ -78,9 +84,8 @@ class RequestMaker:
         if params.temperature == 0 and params.n > 1:
             raise RequestError("`n` must be 1 when `temperature` is 0: the choices would all be the same", "n")
         if "max_tokens" in fields and (params.max_tokens or 0) > model.max_len:
-            raise RequestError(
-                f"`max_tokens` exceeds the model's maximum context length of {model.max_len}", "max_tokens"
-            )
+            problem = f"`max_tokens` exceeds the model's maximum context length of {model.max_len}"
+            raise RequestError(problem, "max_tokens")
         if params.min_tokens > (params.max_tokens or model.max_len):
             raise RequestError("`min_tokens` exceeds `max_tokens`", "min_tokens")
         for field in ("logprobs", "prompt_logprobs"):
@@ -118,6 +123,18 @@ class RequestMaker:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"`{field}` is not valid Unicode: {error}", field) from None
+        return self._enough_of(text, cut_side, field) if self.model.pooling else text
+
+    def _enough_of(self, text: str, cut_side: str | None, field: str) -> str:
+        """Texts to embed are tokenized whole and several at once, so a long one is first cut to more than can fit."""
+        size = WINDOW // 4
+        while size < len(text):
+            part = text[-size:] if cut_side == "left" else text[:size]
+            if self.tokenizer.count(part) > self.model.max_len + SPARE_TOKENS:
+                if not cut_side:
+                    raise self._too_long(f"{len(text)} characters", field)
+                return part
+            size *= 2
         return text
 
     def render(self, chat: Chat) -> str:
@@ -158,6 +175,7 @@ class RequestMaker:
             salt = os.urandom(16)  # which still lets a request's choices share their prompt
         request = Request([], params, options, salt, sorted({*model.eos_ids, *(params.stop_token_ids or ())}))
         for tokens in prompts:
+            stop_if_abandoned()
             if not tokens:
                 raise RequestError(f"`{field}` is empty", field)
             if len(tokens) > self.length_limit(None):
@@ -166,7 +184,7 @@ class RequestMaker:
             if model.cache_groups:
                 extend_hashes(hashes, salt, packed, self._config.block_size)
             max_tokens = min(params.max_tokens or model.max_len, model.max_output, model.max_len - len(tokens))
-            request.prompts.append(Prompt(tokens, packed.tobytes(), hashes, max(1, max_tokens)))
+            request.prompts.append(Prompt(packed, hashes, max(1, max_tokens)))
         return request
 
     def cut(self, tokens: list[int], truncate: int | None, side: str, field: str) -> list[int]:
@@ -187,7 +205,7 @@ class RequestMaker:
     ) -> Request:
         def tokens_of(prompt: str | list[int]) -> list[int]:
             if isinstance(prompt, str):
-                prompt = self.tokenizer.encode(self.bounded(prompt, side if truncate else None, field), special)
+                prompt = self._encode(prompt, special, side if truncate else None, field)
             return self.cut(prompt, truncate, side, field)
 
         check_count(len(prompts) * params.n, field)
@@ -197,6 +215,18 @@ class RequestMaker:
         request = self.make(map(tokens_of, prompts), params, options, field)
         request.hidden_ids = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         return request
+
+    def _encode(self, text: str, special: bool, cut_side: str | None, field: str) -> list[int]:
+        """Of a text that is too long, it keeps only enough to cut from, and tokenizes no more than it must."""
+        most = self.model.max_len
+        tokens: list[int] = []
+        for run in self.tokenizer.encode_in_runs(self.bounded(text, cut_side, field), special):
+            if len(tokens) > most and cut_side != "left":
+                if not cut_side:
+                    raise self._too_long(f"at least {len(tokens)} tokens", field)
+                break
+            tokens = tokens[-most:] + run if cut_side == "left" else tokens + run
+        return tokens
 
     def _guide(self, request: Request, grammar: str | None) -> None:
         params, words = request.params, set[tuple[int, ...]]()
@@ -225,7 +255,7 @@ class RequestMaker:
 
     def _too_long(self, size: str, field: str) -> RequestError:
         limit = f"{self.model.max_len} tokens" + ("" if self.model.pooling else ", output included")
-        return RequestError(f"The model's maximum context length is {limit}, but `{field}` has {size}", field)
+        return ContextLengthError(f"This model's maximum context length is {limit}, but `{field}` has {size}", field)
 
 
 def prompts_in(given: str | list[str | int | list[int]], field: str) -> list[Any]:

@@ -2,16 +2,20 @@
 
 import copy
 import functools
+import itertools
 import re
 import threading
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenizers import Encoding, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from greenroom.frontend.long_texts import WINDOW, encode_in_windows
 from greenroom.models.hub import load_tokenizer
 
+MOST_WHOLE_CHARACTERS = 2 * WINDOW
 REPLACEMENT = "\ufffd"
 # Two noncharacters. Inside a control token's text they keep it from being that token, and then they are dropped.
 BREAKER = "\ufdd0\ufdef"
@@ -32,8 +36,26 @@ class Tokenizer:
         self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that lets go of the GIL.
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return [token for run in self.encode_in_runs(text, add_special_tokens) for token in run]
+
+    def encode_array(self, text: str, add_special_tokens: bool) -> "array[int]":
+        """For a text of any length: a list would take ten times the memory."""
+        return array("i", itertools.chain.from_iterable(self.encode_in_runs(text, add_special_tokens)))
+
+    def count(self, text: str) -> int:
+        return sum(map(len, self.encode_in_runs(text, add_special_tokens=False)))
+
+    def encode_in_runs(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        """A long text's ids come in several runs, so that memory stays bounded and the caller may stop early."""
+        if len(text) <= MOST_WHOLE_CHARACTERS:
+            # The batch call is the one that lets go of the GIL.
+            yield self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return
+        sample = self.backend.encode("a", add_special_tokens=add_special_tokens)
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        yield sample.ids[: own[0]]
+        yield from encode_in_windows(self.backend, text)
+        yield sample.ids[own[-1] + 1 :]
 
     def encode_cut(
         self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool, most: int, side: str

@@ -5,11 +5,12 @@ import itertools
 import msgspec
 
 from greenroom.errors import checked
+from greenroom.frontend.abandonment import stop_if_abandoned
 from greenroom.frontend.generation import Delta, Scored
-from greenroom.frontend.outputs import prompt_logprobs_of
 from greenroom.frontend.requests import Request, prompts_in
 from greenroom.http.exchange import Json
 from greenroom.http.openai import UNSUPPORTED, ChoicesExchange
+from greenroom.http.replies import encoded_prompt_logprobs, pre_encoded
 
 
 class Fields(msgspec.Struct):
@@ -32,13 +33,19 @@ class Completion(ChoicesExchange):
         if own.echo and params.logprobs is not None:
             params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
         request = self.maker.complete(prompts, params, self.options, own.add_special_tokens)
-        request.silent, self._echoes = silent, list[str]()
+        request.silent = silent
+        self._echoes: list[str] = []  # by choice
         for given, prompt in zip(prompts, request.prompts, strict=True) if own.echo else ():
-            whole = isinstance(given, str) and not params.truncate_prompt_tokens
-            self._echoes += [given if whole else self.maker.tokenizer.backend.decode(prompt.tokens, False)] * params.n
+            if isinstance(given, list) or params.truncate_prompt_tokens:
+                (given,) = self.maker.tokenizer.backend.decode_batch([prompt.tokens.tolist()], False)
+            self._echoes += [given] * params.n
         return request
 
+    def values_per_prompt_token(self) -> int:
+        return super().values_per_prompt_token() + bool(self._echoes) + self.delivery.return_token_ids
+
     def choice(self, delta: Delta) -> Json:
+        stop_if_abandoned()
         echo = self._echoes[delta.index] if self._echoes else ""
         logprobs = None if delta.scored is None else self._logprobs(delta.scored, len(echo))
         choice = {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
@@ -47,7 +54,7 @@ class Completion(ChoicesExchange):
             if self._echoes and logprobs:
                 choice["logprobs"] = {key: own + logprobs[key] for key, own in self._echoed_logprobs(delta).items()}
             if self._with_prompt_logprobs:
-                choice["prompt_logprobs"] = prompt_logprobs_of(delta, self.maker.tokenizer)
+                choice["prompt_logprobs"] = encoded_prompt_logprobs(delta, self.maker.tokenizer)
             if self.delivery.return_token_ids:
                 choice["prompt_token_ids"] = delta.prompt.tokens
         return choice
@@ -62,14 +69,16 @@ class Completion(ChoicesExchange):
         return {key: [head[key], *values] for key, values in later.items()}
 
     def _logprobs(self, scored: list[Scored], offset: int) -> Json:
-        name_of, count = self.token_name, self.generation.request.params.logprobs
+        def top_logprobs(one: Scored) -> msgspec.Raw:
+            scores = one.logprobs
+            likeliest = dict(zip(map(name_of, scores.top_ids[:count]), scores.top_logprobs, strict=False))
+            return pre_encoded(likeliest | {name_of(one.token): scores.logprob})
+
+        name_of = self.token_name
+        count = self.generation.request.params.logprobs
         return {
             "tokens": [name_of(one.token) for one in scored],
             "token_logprobs": [one.logprobs.logprob for one in scored],
-            "top_logprobs": [
-                dict(zip(map(name_of, scores.top_ids[:count]), scores.top_logprobs, strict=False))
-                | {name_of(token): scores.logprob}
-                for token, _, scores in scored
-            ],
+            "top_logprobs": [top_logprobs(one) for one in scored],
             "text_offset": [offset + one.text_offset for one in scored],
         }

@@ -5,22 +5,25 @@ import contextlib
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
 from greenroom.errors import GreenroomError, RequestError, checked
 from greenroom.frontend.generation import Delta, Generation
 from greenroom.frontend.requests import Options, Request
+from greenroom.http.hang_up import until_hang_up
 from greenroom.http.replies import JsonResponse, parse_fields, read_body
-from greenroom.http.server import HEAVY_BYTES, ApiServer
+from greenroom.http.server import INLINE_VALUES, ApiServer
 
 Json = dict[str, Any]
 INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
+VALUES_PER_DELTA = 16  # that take as long to write as what surrounds its tokens
+MOST_PROMPT_VALUES = 4_000_000
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -54,6 +57,7 @@ class Exchange(ABC):
         self.given_id = headers.get("x-request-id")
         self.request_id, self.streamed = self.given_id or secrets.token_hex(16), False
         self._id_headers = dict.fromkeys(("x-request-id", "request-id"), self.request_id)
+        self._body_bytes = len(body)
         self.request = self.translate(fields)
 
     @abstractmethod
@@ -68,15 +72,22 @@ class Exchange(ABC):
     def is_light(cls, body: bytearray) -> bool:
         return len(body) <= INLINE_BYTES
 
+    def values_per_prompt_token(self) -> int:
+        """How many each choice's reply has for each token of its prompt."""
+        alternatives = self.request.params.prompt_logprobs if self.request else None
+        return 0 if alternatives is None else 1 + alternatives
+
+    def size_of(self, deltas: list[Delta]) -> int:
+        """About how many values their part of the reply has."""
+        echoed = sum(len(delta.prompt.tokens) for delta in deltas if delta.first) if self._repeats_prompts else 0
+        return echoed + sum(VALUES_PER_DELTA + delta.size for delta in deltas)
+
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         def reply() -> JsonResponse:
             return JsonResponse(self.whole(deltas), headers=self._id_headers)
 
         deltas = await self.generation.read() if self.request else []
-        light = len(deltas) < 64 and not any(
-            delta.scored or (delta.extra and delta.extra.prompt_logprobs) for delta in deltas
-        )
-        response = reply() if light else await asyncio.to_thread(reply)
+        response = await self.server.write_out(reply, self.size_of(deltas) if self.request else self._body_bytes)
         self.release()
         await response(scope, receive, send)
 
@@ -85,15 +96,15 @@ class Exchange(ABC):
         server: ApiServer = http.app.state.server
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with server.admitted() as release:
+            with server.admitted() as release, contextlib.ExitStack() as held:
                 with server.buffering() as note_growth:
                     body = await read_body(http, server.settings.stalled_client_timeout, note_growth)
+                    held.enter_context(until_hang_up(receive))
                     await server.started.wait()
-                    threads = server.heavy_lane if len(body) > HEAVY_BYTES else None
                     if cls.is_light(body):
                         exchange = cls(server, http, body)
                     else:
-                        exchange = await server.loop.run_in_executor(threads, cls, server, http, body)
+                        exchange = await server.prepare(partial(cls, server, http, body), len(body))
                     del body
                 exchange.release = release
                 await exchange._respond(scope, receive, send)
@@ -101,25 +112,33 @@ class Exchange(ABC):
         return respond
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch_for_hang_up() -> None:
-            await receive()
-            self.server.fail(self.generation, ClientDisconnect(), "abort")
-
+        server = self.server
         if not self.request:
             await self.deliver(scope, receive, send)
             return
-        await self.server.vet(self.request)
-        with self.server.generate(self.request, self.streamed) as self.generation, self.server.heeding(self.generation):
-            watcher = asyncio.create_task(watch_for_hang_up())
-            try:
+        prompt_tokens = sum(len(prompt.tokens) for prompt in self.request.prompts)
+        self._check_reply_size(prompt_tokens * self.request.params.n)
+        with server.holding(prompt_tokens):
+            await server.vet(self.request)
+            with server.generate(self.request, self.streamed) as self.generation, server.heeding(self.generation):
                 await self.deliver(scope, receive, send)
-            finally:
-                watcher.cancel()
+
+    def _check_reply_size(self, repeated_tokens: int) -> None:
+        values = repeated_tokens * self.values_per_prompt_token()
+        self._repeats_prompts = values > 0
+        if values > MOST_PROMPT_VALUES:
+            raise RequestError(
+                f"The reply would have {values:,} tokens and logprobs of its prompts, counting each of `n` choices, "
+                f"and may have {MOST_PROMPT_VALUES:,}. Lower `n` or the logprobs, or send fewer prompts at once"
+            )
 
 
 class StreamingExchange(Exchange):
+    repeats_output: ClassVar[bool] = False  # its last events have the whole reply again
+
     @abstractmethod
-    def events(self, delta: Delta) -> bytes: ...
+    def events(self, delta: Delta) -> bytes:
+        """This may run in a thread, as may `ending`."""
 
     @abstractmethod
     def ending(self, error: GreenroomError | None) -> bytes: ...
@@ -128,20 +147,35 @@ class StreamingExchange(Exchange):
         if not self.streamed:
             await super().deliver(scope, receive, send)
             return
-        headers, generation = Headers(STREAM_HEADERS | self._id_headers).raw, self.generation
+        headers = Headers(STREAM_HEADERS | self._id_headers).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        events = list[bytes]()
         try:
-            while True:
-                events.extend(map(self.events, await generation.read()))
-                if generation.done:
-                    break
-                body, events = b"".join(events) or b": keep-alive\n\n", []
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            events.append(self.ending(None))
-        except ClientDisconnect:
-            return
+            last = await self._send_all_but_last(send)
         except GreenroomError as error:
-            events.append(self.ending(error))
+            last = self.ending(error)
+        else:
+            last += await self.server.write_out(partial(self.ending, None), self._repeated_size())
         self.release()
-        await send({"type": "http.response.body", "body": b"".join(events)})
+        await send({"type": "http.response.body", "body": last})
+
+    async def _send_all_but_last(self, send: Send) -> bytes:
+        """Returns the last events, so that they can go in one write with the stream's end."""
+        generation = self.generation
+        while True:
+            deltas = await generation.read()
+            # A backlog goes in parts, so that it is written out no faster than the client reads it.
+            parts = [deltas] if len(deltas) < 2 or self.size_of(deltas) <= INLINE_VALUES else [[one] for one in deltas]
+            for part in parts:
+                size = self.size_of(part) + (self._repeated_size() if generation.done else 0)
+                events = await self.server.write_out(partial(self._events_of, part), size)
+                if generation.done and part is parts[-1]:
+                    return events
+                await send({"type": "http.response.body", "body": events or b": keep-alive\n\n", "more_body": True})
+                if len(parts) > 1:
+                    await asyncio.sleep(0)
+
+    def _events_of(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(self.events, deltas))
+
+    def _repeated_size(self) -> int:
+        return self.generation.output_tokens * self.generation.token_size if self.repeats_output else 0

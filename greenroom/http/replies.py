@@ -1,6 +1,7 @@
 """Reading JSON bodies, and writing JSON and errors."""
 
 import asyncio
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from greenroom.errors import GreenroomError, RequestError, UnavailableError, parse_object
+from greenroom.frontend.generation import Delta
+from greenroom.frontend.outputs import prompt_logprobs_in
+from greenroom.frontend.requests import ContextLengthError
+from greenroom.frontend.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 32 << 20
 ERROR_TYPES = {
@@ -28,7 +33,17 @@ ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 
-encode_json = msgspec.json.Encoder().encode
+encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode
+
+
+def pre_encoded(part: Any) -> msgspec.Raw:
+    """A part of a large reply. As bytes it takes a tenth of the memory, and no one call holds the GIL for long."""
+    return msgspec.Raw(encode_json(part))
+
+
+def encoded_prompt_logprobs(delta: Delta, tokenizer: Tokenizer) -> list[msgspec.Raw] | None:
+    entries = prompt_logprobs_in(delta, tokenizer)
+    return None if entries is None else list(map(pre_encoded, entries))
 
 
 class JsonResponse(Response):
@@ -67,31 +82,42 @@ def parse_fields(body: bytearray) -> dict[str, Any]:
     }
 
 
-def describe_error(error: Exception) -> dict[str, Any]:
-    status, message, param = 500, str(error), None
+def status_of(error: Exception) -> int:
     if isinstance(error, RequestError):
-        status, param = error.status, error.param
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, UnavailableError):
-        status = 503
+        return error.status
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return 503 if isinstance(error, UnavailableError) else 500
+
+
+def describe_error(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    message = str(error)
+    if isinstance(error, HTTPException):
+        message = error.detail
     elif not isinstance(error, GreenroomError):
         message = "Internal error; the server's log has the details"
-    kind = ERROR_TYPES.get(status, "BadRequestError")
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    details = {
+        "message": message,
+        "type": ERROR_TYPES.get(status, "BadRequestError"),
+        "param": error.param if isinstance(error, RequestError) else None,
+        "code": "context_length_exceeded" if isinstance(error, ContextLengthError) else status,
+    }
+    return {"error": details}
 
 
 def describe_for_anthropic(error: Exception) -> dict[str, Any]:
-    details = describe_error(error)["error"]
-    kind = ANTHROPIC_TYPES.get(details["code"], "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": details["message"]}}
+    message = describe_error(error)["error"]["message"]
+    if isinstance(error, ContextLengthError):
+        message = f"prompt is too long: {message}"  # the words that Anthropic's clients look for
+    kind = ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    body = describe_error(error)
-    status = body["error"]["code"]
-    if request.scope["path"].startswith("/v1/messages"):
-        body = describe_for_anthropic(error)
+    status = status_of(error)
+    is_anthropic = request.scope["path"].startswith("/v1/messages")
+    body = describe_for_anthropic(error) if is_anthropic else describe_error(error)
     # The OpenAI SDK would send a request that has killed ranks twice more.
     headers = {503: {"Retry-After": "1"}, 500: {"x-should-retry": "false"}}.get(status, getattr(error, "headers", None))
     return JsonResponse(body, status, headers)

@@ -6,11 +6,13 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from greenroom.actors.base import Context
 from greenroom.actors.board import Board
 from greenroom.config import ServerConfig
 from greenroom.errors import RequestError, UnavailableError
+from greenroom.frontend.abandonment import run_in_thread
 from greenroom.frontend.frontend import KEEP_ALIVE_SECONDS, Frontend
 from greenroom.frontend.generation import Generation
 from greenroom.http.response_store import ResponseStore
@@ -18,6 +20,13 @@ from greenroom.messages import Command, Message, ModelInfo, Reply, Roster
 
 HEAVY_BYTES = 512 << 10  # larger bodies take turns in one thread, so that they do not hold up the rest
 MOST_BUFFERED_BYTES = 512 << 20
+INLINE_VALUES = 4096  # tokens and logprobs. More are written out in a thread
+HEAVY_VALUES = 1 << 16  # more take turns in one, since each such thread keeps the loop waiting for the GIL
+MOST_UNREAD_VALUES = 8_000_000  # of one request
+MOST_HELD_TOKENS = 64 << 20  # in the prompts of all requests
+SHORT_PROMPT_TOKENS = 8192  # such a request is taken even then, since --max-num-queued-reqs bounds their number
+
+T = TypeVar("T")
 
 
 class ApiServer(Frontend):
@@ -28,7 +37,11 @@ class ApiServer(Frontend):
         self._commands: dict[int, asyncio.Future[str | None]] = {}
         self._command_ids = itertools.count()
         self.drained = asyncio.Event()
-        self.heavy_lane, self._buffered_bytes = ThreadPoolExecutor(1), 0
+        self.most_unread_values = MOST_UNREAD_VALUES
+        self._body_lane = ThreadPoolExecutor(1)
+        self._reply_lane = ThreadPoolExecutor(1)
+        self._buffered_bytes = 0
+        self._held_tokens = 0
         self._readers: dict[Generation, asyncio.Task] = {}
         self.store = ResponseStore(context.directory, self.settings.response_store_bytes, board.front_ends)
 
@@ -70,6 +83,25 @@ class ApiServer(Frontend):
             yield note_growth
         finally:
             self._buffered_bytes -= size
+
+    @contextlib.contextmanager
+    def holding(self, tokens: int) -> Iterator[None]:
+        """Count a request's prompts, which are kept for a replay until it ends."""
+        if self._held_tokens + tokens > MOST_HELD_TOKENS and tokens > SHORT_PROMPT_TOKENS:
+            raise UnavailableError("The server holds too many long prompts at once")
+        self._held_tokens += tokens
+        try:
+            yield
+        finally:
+            self._held_tokens -= tokens
+
+    async def prepare(self, work: Callable[[], T], body_bytes: int) -> T:
+        return await run_in_thread(self._body_lane if body_bytes > HEAVY_BYTES else None, work)
+
+    async def write_out(self, work: Callable[[], T], values: int) -> T:
+        if values <= INLINE_VALUES:
+            return work()
+        return await run_in_thread(self._reply_lane if values > HEAVY_VALUES else None, work)
 
     @contextlib.contextmanager
     def heeding(self, generation: Generation) -> Iterator[None]:

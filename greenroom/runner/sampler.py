@@ -15,6 +15,8 @@ from greenroom.runner.masks import Bits, Mask, MaskMaker
 from greenroom.runner.scores import PromptScores, as_logprobs
 from greenroom.runner.slots import Slots
 
+NO_TOKEN = -1  # in a result, for a row of logits that are NaN
+NAN_LOGITS = "The model's logits are NaN. Its weights may be damaged, or may overflow --dtype float16"
 GRAMMAR_PATIENCE = 0.002  # then a sequence whose mask is late sits the step out
 
 
@@ -45,13 +47,18 @@ class Sampled(Download):
 
     def result(self) -> Result:
         drawn, *rest = self.wait()
-        if not (self._runs or self._rows or self._late or self.prompts):
-            return Result(drawn[:, None].tolist(), {})
-        tokens, wrong = drawn.tolist(), rest.pop(0).tolist() if self._runs else []
+        tokens = drawn.tolist()
+        if not (self._runs or self._rows or self._late or self.prompts or NO_TOKEN in tokens):
+            return Result([[token] for token in tokens], {})
+        wrong = rest.pop(0).tolist() if self._runs else []
         wanted = (row for row, wishes in self._rows.items() if wishes.logprobs is not None)
         scores, result = dict(zip(wanted, as_logprobs(rest) if rest else (), strict=True)), Result([], {})
         for entry, run in enumerate(self._runs or (range(row, row + 1) for row in range(len(tokens)))):
             end = run.start if run.start in self._late else 1 + next((row for row in run[:-1] if wrong[row]), run[-1])
+            if NO_TOKEN in tokens[run.start : end]:
+                result.tokens.append([0] * (end - run.start))  # the scheduler counts on them until it is aborted
+                result.extras[entry] = Extra(error=NAN_LOGITS, is_servers_fault=True)
+                continue
             result.tokens.append(tokens[run.start : end])
             if prompt := self.prompts.get(run.start):
                 result.extras[entry] = Extra(prompt.result())
@@ -94,6 +101,8 @@ class Sampler:
         rows = {row: self._wishes[slot] for row, slot in enumerate(slots) if slot in self._wishes}
         runs = _runs(slots) if len(set(slots)) < len(slots) else []
         drafts = sequences.tokens[draws] if runs else None
+        # A hidden state with a NaN spoils every logit, so one of each row is enough to look at.
+        is_nan = logits[:, 0].isnan()
         late = self._withhold(rows, slots)
         masks = self._masks_of(rows, runs, drafts)
         self._forbid(logits, {row: bits.grammar for row, bits in masks.items()})
@@ -115,7 +124,7 @@ class Sampler:
         sequences.tokens.index_put_(draws, tokens)
         wrong = [] if drafts is None else [self._take_back(draws, tokens != drafts)]
         scores = kernels.score(raw, tokens.index_select(0, scored), max(wanted.values())) if wanted else ()
-        sampled = Sampled([tokens, *wrong, *scores], kernels.device, runs, rows, late)
+        sampled = Sampled([tokens.masked_fill(is_nan, NO_TOKEN), *wrong, *scores], kernels.device, runs, rows, late)
         for row, slot in enumerate(slots if self._prompts else ()):
             if slot in self._prompts and row not in late:
                 sampled.prompts[row] = self._prompts.pop(slot)

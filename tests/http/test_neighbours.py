@@ -1,0 +1,130 @@
+"""What one request may cost an API server is bounded, and ends when its client leaves."""
+
+import asyncio
+import http.client
+import json
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
+
+import anthropic
+import openai
+import pytest
+from safetensors.torch import load_file, save_file
+
+from greenroom.frontend.abandonment import run_in_thread
+from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.http.hang_up import until_hang_up
+from tests.models_for_tests import write_tiny_model
+from tools.live_server import LiveServer, wait_for
+
+SPOILED = 777  # a token whose embedding is NaN
+ECHO = {"echo": True, "logprobs": 20, "max_tokens": 2, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_tiny_model(tmp_path_factory.mktemp("neighbours"), max_position_embeddings=32768)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][SPOILED] = float("nan")
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with LiveServer(model, "--max-num-seqs", "16") as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+def connect(server, path, body):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", path, json.dumps(body))
+    return connection
+
+
+def test_a_small_request_is_served_while_a_large_one_wants_every_seat_and_leaving_frees_them(server):
+    body = {"prompt": [[5]] * 16, "n": 128, "max_tokens": 30_000, "allowed_token_ids": [5]}
+    large = connect(server, "/v1/completions", body)
+    wait_for(lambda: server.metric("vllm:num_requests_running") == 16)
+    assert server.complete(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert server.metric("vllm:num_requests_waiting") >= 2048 - 16
+    large.close()
+    wait_for(lambda: not server.metric("vllm:num_requests_waiting") + server.metric("vllm:num_requests_running"))
+
+
+def test_a_reply_that_would_repeat_too_much_of_its_prompts_is_refused_before_any_work(server):
+    before = server.metric("vllm:prompt_tokens_total")
+    status, reply = server.call("/v1/completions", {"prompt": [5] * 2000, "n": 128, "stream": True} | ECHO)
+    assert status == 400
+    assert "5,632,000 tokens and logprobs" in reply["error"]["message"]
+    assert server.metric("vllm:prompt_tokens_total") == before
+
+
+def test_a_backlog_that_is_written_out_in_threads_is_the_unstreamed_reply(server):
+    body = {"prompt": [list(range(1000, 1400)), [5]], "n": 3, "allowed_token_ids": [5, 6, 7]} | ECHO
+    streamed = {}
+    for event in server.stream(**body):
+        for choice in event["choices"]:
+            streamed.setdefault(choice["index"], []).extend(choice["logprobs"]["top_logprobs"])
+    whole = {choice["index"]: choice["logprobs"]["top_logprobs"] for choice in server.complete(**body)["choices"]}
+    assert streamed == whole
+    assert len(whole[2]) == 402
+
+
+def test_a_prompt_over_the_context_has_the_words_and_code_that_clients_look_for(server):
+    messages = [{"role": "user", "content": "to be " * 20_000}]
+    with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 32768 tokens") as refusal:
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="x").chat.completions.create(model="", messages=messages)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        anthropic.Anthropic(base_url=server.url, api_key="x").messages.create(model="", messages=messages, max_tokens=1)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_of_many_windows_is_cut_to_the_tokenizers_own_tokens(server, model, side):
+    text = " ".join(map(str, range(60_000)))
+    tokens = Tokenizer(str(model)).pretrained.encode(text)
+    fields = {"truncate_prompt_tokens": 50, "truncation_side": side, "return_token_ids": True, "max_tokens": 1}
+    (choice,) = server.complete(prompt=text, **fields)["choices"]
+    assert choice["prompt_token_ids"] == (tokens[-50:] if side == "left" else tokens[:50])
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": 1}, {"structured_outputs": {"regex": "a+"}}], ids=str)
+def test_nan_logits_are_an_error_and_spare_other_requests(server, fields):
+    def greedy():
+        return server.complete(prompt=[5, 6], temperature=0, allowed_token_ids=[5, 6, 7])["choices"]
+
+    before = greedy()
+    status, reply = server.call("/v1/completions", {"prompt": [5, SPOILED, 6]} | fields)
+    assert (status, "NaN" in reply["error"]["message"]) == (500, True)
+    assert greedy() == before
+
+
+def test_tokenizing_stops_at_the_next_window_once_the_client_has_left(model):
+    def encode_batch(*arguments, **named):
+        windows.append(1)
+        loop.call_soon_threadsafe(left.set)
+        handler_ended.wait()
+        return backend.encode_batch(*arguments, **named)
+
+    def count():
+        with pytest.raises(CancelledError):
+            tokenizer.count("to be " * 100_000)
+        windows.append("stopped")
+
+    async def handle(threads):
+        nonlocal loop
+        loop = asyncio.get_running_loop()
+        with until_hang_up(left.wait):
+            await run_in_thread(threads, count)
+        handler_ended.set()
+
+    tokenizer, windows, loop = Tokenizer(str(model)), [], None
+    left, handler_ended = asyncio.Event(), threading.Event()
+    backend = tokenizer.backend
+    tokenizer.backend = SimpleNamespace(encode=backend.encode, encode_batch=encode_batch)
+    with ThreadPoolExecutor(1) as threads:
+        asyncio.run(handle(threads))
+    assert windows == [1, "stopped"]
