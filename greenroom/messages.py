@@ -15,6 +15,8 @@ Role = Literal["api", "coordinator", "engine", "worker", "inspector", "placer"]
 State = Literal["starting", "ready", "draining", "down"]
 Phase = Literal["starting", "serving", "draining", "stopping"]
 FinishReason = Literal["stop", "length"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -48,19 +50,34 @@ class Seat(Struct, frozen=True):
     shard: int
 
 
-class Pooling(Record):
+class Pooling(Record, kw_only=True):
     """How a model that generates nothing turns a prompt into one vector."""
 
-    kind: Literal["cls", "mean", "last"]
-    labels: list[str]  # of a classifier; none for embeddings
+    modes: list[PoolingMode]  # their vectors are joined
+    cached: bool  # it has a KV cache; otherwise each prompt is whole in one step
+    labels: list[str] = []  # of a classifier; none for embeddings
     activation: Literal["none", "normalize", "sigmoid", "softmax"]
     width: int
-    lower_case: bool
-    segmented: bool  # it is told which text of a pair each token is from
+    kept_width: int | None = None  # a vector is cut to this after its activation
+    similarity: Similarity = "cosine"
+    prompt: str = ""  # it goes before each text
+    skipped_tokens: int = 0  # at the start, which the pooling leaves out
+    trailing_pad: int | None = None  # a token that does not count as the last one
+    lower_case: bool = False
+    segmented: bool = False  # it is told which text of a pair each token is from
+
+
+class WeightFile(Record):
+    """As it was when the model was checked."""
+
+    path: str
+    size: int
+    modified: int  # in nanoseconds
+    held: str = ""  # a path to the supervisor's descriptor, which outlasts the file's removal or replacement
 
 
 class ModelInfo(Tagged):
-    folder: str
+    folder: str  # of the config; in a server, this and the next are copies that nothing changes
     tokenizer_folder: str
     dtype: str
     vocab_size: int
@@ -77,7 +94,8 @@ class ModelInfo(Tagged):
     built_in: bool = True
     speculation: Speculation | None = None
     draft: "ModelInfo | None" = None
-    files: list[tuple[int, int]] = []  # the weights' sizes and times, if KV blocks outlive a worker
+    weight_files: list[WeightFile] = []  # none for dummy weights
+    chat_template: str | None = None  # --chat-template, with a copy in place of a file
     adapter_folder: str = ""
     # What must be the same wherever a request or a KV block may go, by name. Empty if neither leaves this machine.
     identity: dict[str, str] = {}
@@ -236,6 +254,7 @@ class Extra(Record):
     vector: bytes = b""  # float32
     error: str = ""  # it cannot go on
     handed_over: bool = False  # this rank is done with it
+    is_servers_fault: bool = False  # the error, and not the request's
 
 
 class Output(Record):

@@ -1,7 +1,8 @@
 """The kinds of unit: what each is started with, and what its death leaves to do."""
 
+import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 from greenroom.actors.blame import FatalStep, StepRecord
@@ -44,6 +45,14 @@ class ApiUnit(LoneActor):
         return super().after_death(culprit, death)
 
 
+def hold_weight_files(model: ModelInfo) -> None:
+    """Keep them open for the supervisor's life, so that a worker can load them after others have taken their names."""
+    for file in (*model.weight_files, *(model.draft.weight_files if model.draft else ())):
+        if not file.held:
+            with suppress(OSError):  # the worker that needs the file says what is wrong with it
+                file.held = f"/proc/{os.getpid()}/fd/{os.open(file.path, os.O_RDONLY)}"
+
+
 class Rank(Unit):
     """A rank's core and workers, or those of all the ranks that share experts."""
 
@@ -58,6 +67,7 @@ class Rank(Unit):
         blame: Callable[[FatalStep, bool], None],
     ) -> None:
         """`weights` are by NUMA node and seat. `store` is the host's memory for KV blocks."""
+        hold_weight_files(model)
         self._store = store
         self.indices = range(index, index + host.config.ranks_in_step)
         super().__init__(host, f"rank {index}" if len(self.indices) == 1 else "the group of ranks", index)

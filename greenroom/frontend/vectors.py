@@ -1,15 +1,19 @@
 """Requests for embeddings, labels and scores, and what becomes of the vectors that they get back."""
 
+import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 from tokenizers import Encoding
 
-from greenroom.errors import RequestError
+from greenroom.errors import GreenroomError, RequestError
 from greenroom.frontend.generation import Delta
 from greenroom.frontend.requests import Options, Request, RequestMaker, check_characters, check_count
+from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.messages import Pooling, Similarity
 from greenroom.sampling import PoolingParams, SamplingParams
 
 Task = Literal["embed", "classify", "score"]
@@ -28,14 +32,19 @@ class VectorJob:
             raise RequestError("A classifier can score only if it has one label", "model")
         if params.dimensions and (task != "embed" or params.dimensions > pooling.width):
             raise RequestError(f"`dimensions` is for embeddings, and at most {pooling.width}", "dimensions")
+        if pooling.skipped_tokens and not params.add_special_tokens:
+            raise RequestError("This model's prompt is counted with its special tokens", "add_special_tokens")
         self._maker, self._params, self._options, self.pooling = maker, params, options, pooling
         self.normalizes = pooling.activation == "normalize" and params.use_activation
+        self._side = params.truncation_side or maker.tokenizer.pretrained.truncation_side
+        # transformers gives a model no token types unless its tokenizer lists them.
+        self._segmented = pooling.segmented and "token_type_ids" in maker.tokenizer.pretrained.model_input_names
         self._pairs = np.zeros((2, 0), int)
 
     def request(self, inputs: Sequence[Input], field: str) -> Request:
         check_count(len(inputs), field)
         maker, params = self._maker, self._params
-        truncate, side, special = params.truncate_prompt_tokens, params.truncation_side, params.add_special_tokens
+        truncate, side, special = params.truncate_prompt_tokens, self._side, params.add_special_tokens
         texts, most = [one for one in inputs if not isinstance(one, list)], maker.length_limit(truncate)
         check_characters(sum(len(one) if isinstance(one, str) else len(one[0]) + len(one[1]) for one in texts), field)
         if texts and most <= special * maker.tokenizer.backend.num_special_tokens_to_add(isinstance(texts[0], tuple)):
@@ -52,10 +61,14 @@ class VectorJob:
         def tokens_of(one: Input) -> list[int]:
             encoding = None if isinstance(one, list) else next(encodings)
             tokens = maker.cut(encoding.ids if encoding is not None else list(one), truncate, side, field)  # type: ignore[arg-type]
-            if encoding is not None and isinstance(one, tuple) and self.pooling.segmented:
+            if encoding is not None and isinstance(one, tuple) and self._segmented:
                 return [
                     token + kind * maker.model.vocab_size for token, kind in zip(tokens, encoding.type_ids, strict=True)
                 ]
+            if 0 < len(tokens) <= self.pooling.skipped_tokens:
+                raise RequestError(f"`{field}` has no token after the model's prompt", field)
+            while len(tokens) > 1 and tokens[-1] == self.pooling.trailing_pad:
+                tokens.pop()
             return tokens
 
         request = maker.make(map(tokens_of, inputs), SamplingParams(max_tokens=1), self._options, field)
@@ -75,9 +88,23 @@ class VectorJob:
 
     def vectors(self, deltas: list[Delta]) -> np.ndarray:
         joined = b"".join(delta.extra.vector for delta in deltas if delta.extra)
-        vectors = np.nan_to_num(np.frombuffer(joined, np.float32)).reshape(len(deltas), -1)[
-            :, : self._params.dimensions
-        ]
+        raw = np.frombuffer(joined, np.float32).reshape(len(deltas), -1)
+        if not np.isfinite(raw).all():
+            raise GreenroomError(
+                "The model's output has NaN or infinity. Its weights may be damaged, or overflow its --dtype"
+            )
+        dimensions = self._params.dimensions
+        activated = self._activated(raw[:, :dimensions].astype(np.float64))  # in which no square overflows
+        return activated[:, : dimensions or self.pooling.kept_width].astype(np.float32)
+
+    def scores(self, deltas: list[Delta]) -> list[float]:
+        """A cross-encoder's output, or else the similarity of two embeddings."""
+        vectors = self.vectors(deltas).astype(np.float64)
+        if self.pooling.labels:
+            return vectors[:, 0].tolist()
+        return _similarities(self.pooling.similarity, *vectors[self._pairs]).tolist()
+
+    def _activated(self, vectors: np.ndarray) -> np.ndarray:
         match self.pooling.activation if self._params.use_activation else "none":
             case "normalize":
                 return _unit(vectors)
@@ -87,23 +114,50 @@ class VectorJob:
                 return np.exp(vectors - np.logaddexp.reduce(vectors, axis=1, keepdims=True))
         return vectors
 
-    def scores(self, deltas: list[Delta]) -> list[float]:
-        """A cross-encoder's output, or else the cosine of two embeddings."""
-        vectors = self.vectors(deltas)
-        return (vectors[:, 0] if self.pooling.labels else _unit(vectors)[self._pairs].prod(0).sum(1)).tolist()
-
     def _prepared(self, one: str | tuple[str, str], field: str) -> str | tuple[str, str]:
         def prepare(text: str) -> str:
-            text = self._maker.bounded(text, side, field)
-            return text.lower() if self.pooling.lower_case else text
+            text = self._maker.bounded(text, self._side if self._params.truncate_prompt_tokens else None, field)
+            return _lowered(text, self._maker.tokenizer) if self.pooling.lower_case else text
 
-        side = self._params.truncation_side if self._params.truncate_prompt_tokens else None
-        return prepare(one) if isinstance(one, str) else (prepare(one[0]), prepare(one[1]))
+        prompt = self.pooling.prompt
+        return prepare(prompt + one) if isinstance(one, str) else (prepare(prompt + one[0]), prepare(one[1]))
+
+
+def prompt_tokens(pooling: Pooling, tokenizer: Tokenizer) -> int:
+    """How many of an input's first tokens count as the prompt. A special token that closes the input does not."""
+    if not pooling.prompt:
+        return 0
+    tokens = tokenizer.encode(_lowered(pooling.prompt, tokenizer) if pooling.lower_case else pooling.prompt, True)
+    return len(tokens) - (tokens[-1] in tokenizer.pretrained.all_special_ids)
 
 
 def check_pairs(queries: Sequence[str], documents: Sequence[str], field: str) -> None:
     if len(queries) not in (1, len(documents)):
         raise RequestError(f"There must be one query, or one for each of the {len(documents)} documents", field)
+
+
+def _lowered(text: str, tokenizer: Tokenizer) -> str:
+    """As a tokenizer's own normalizer would: special tokens stay, and a final sigma is like any other."""
+    pieces = _special_tokens(tokenizer).split(text)
+    pieces[::2] = (piece.replace("\u03a3", "\u03c3").lower() for piece in pieces[::2])
+    return "".join(pieces)
+
+
+@functools.lru_cache(1)
+def _special_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    texts = (text for text, token in tokenizer.added_tokens.items() if token in tokenizer.special_ids)
+    alternatives = "|".join(map(re.escape, texts)) or "(?!)"  # which matches nowhere
+    return re.compile(f"({alternatives})")
+
+
+def _similarities(kind: Similarity, queries: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """Row by row. A distance is negated, so that a higher score is always better."""
+    match kind:
+        case "cosine":
+            return (_unit(queries) * _unit(documents)).sum(1)
+        case "dot":
+            return (queries * documents).sum(1)
+    return -np.linalg.norm(queries - documents, ord=1 if kind == "manhattan" else 2, axis=1)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

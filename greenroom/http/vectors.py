@@ -44,7 +44,7 @@ class VectorExchange(Exchange):
     task: Task
     unsupported = {  # noqa: RUF012
         "embed_dtype": ["float32"], "endianness": ["native", "little"], "messages": [], "max_tokens_per_doc": [0],
-        "max_tokens_per_query": [0],
+        "max_tokens_per_query": [0], "prompt_name": [], "instruction": [],
     }  # fmt: skip
 
     def translate(self, fields: Json) -> Request:

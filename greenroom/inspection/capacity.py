@@ -36,8 +36,13 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
     shares = {seat: _shares(config, info, builds, seat) for seat in seats_of(config)}
     weight_bytes = {seat: sum(share.weight_bytes for share in own) for seat, own in shares.items()}
     store_bytes = _store_bytes(config)
-    room = 0 if info.gpus else _host_room(config, weight_bytes) - store_bytes
-    memory = _gpu_cache_memory(config, info, weight_bytes) if info.gpus else _host_cache_memory(config, room)
+    adapter_bytes = {seat: sum(share.adapters.bytes for share in own) for seat, own in shares.items()}
+    worker_bytes = WORKER_BYTES + max(adapter_bytes.values())
+    if info.gpus:
+        room, memory = 0, _gpu_cache_memory(config, info, weight_bytes)
+    else:
+        room = _host_room(config, {seat: weight_bytes[seat] - adapter_bytes[seat] for seat in shares}) - store_bytes
+        memory = _host_cache_memory(config, room, worker_bytes)
     most_tokens = 1 << 26 if config.kv_cache_memory_bytes else max(128, config.max_num_seqs) * info.max_len
     block_bytes = [max(sum(_block_bytes(one, window) for one in own) for own in shares.values()) for window in windows]
     if (size := config.kv_offloading_size) and not slots_in(
@@ -56,7 +61,7 @@ def fit_cache(config: EngineConfig, info: ModelInfo, builds: list[Builder]) -> N
         log.warning("Requests are limited to %d tokens, not %d: the KV cache holds no more", tokens, info.max_len)
         info.max_len = tokens
     cache_bytes = sum(group.blocks * size for group, size in zip(info.cache_groups, block_bytes, strict=True))
-    most_workers = len(info.gpus) or room // (WORKER_BYTES + cache_bytes)
+    most_workers = len(info.gpus) or room // (worker_bytes + cache_bytes)
     info.max_ranks = min(MAX_RANKS, max(len(config.local_ranks), most_workers // config.workers_per_rank))
     log.info(
         "%s: %.2f GiB of %s weights; per worker, a KV cache of %.2f GiB for %d tokens",
@@ -102,13 +107,15 @@ def _host_room(config: EngineConfig, weight_bytes: dict[Seat, int]) -> int:
     return available - needed - OTHER_BYTES
 
 
-def _host_cache_memory(config: EngineConfig, room: int) -> int:
+def _host_cache_memory(config: EngineConfig, room: int, worker_bytes: int) -> int:
     workers = len(config.local_ranks) * config.workers_per_rank
-    most = max(0, room // workers - WORKER_BYTES)
+    most = max(0, room // workers - worker_bytes)
     if not most or (config.kv_cache_memory_bytes or 0) > most:
         raise ConfigError(
             f"The memory leaves each of {workers} workers {most / GIB:.2f} GiB for its KV cache. "
-            "Lower --kv-cache-memory-bytes or --data-parallel-size" + ", or the KV store's size" * config.has_store
+            "Lower --kv-cache-memory-bytes or --data-parallel-size"
+            + ", or the KV store's size" * config.has_store
+            + ", or --max-loras or --max-lora-rank" * bool(config.adapter_slots)
         )
     return config.kv_cache_memory_bytes or int(most * CACHE_SHARE)
 

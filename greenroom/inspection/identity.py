@@ -10,7 +10,6 @@ from greenroom.config import EngineConfig, flag
 from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.messages import ModelInfo
-from greenroom.models.checkpoint import weight_files
 
 SHARED_SETTINGS = (
     "data_parallel_size", "quantization", "kv_cache_dtype", "block_size", "max_logprobs", "prefill_ranks",
@@ -21,8 +20,7 @@ SHARED_SETTINGS = (
 def identify(config: EngineConfig, info: ModelInfo) -> dict[str, str]:
     folder, shelf = Path(info.folder), AdapterShelf(config, info)
     with ThreadPoolExecutor() as threads:
-        files = [] if config.load_format == "dummy" else weight_files(folder)
-        weights = " ".join(threads.map(_digest_of_file, (folder / name for name in files)))
+        weights = " ".join(threads.map(_digest_of_file, (Path(file.path) for file in info.weight_files)))
     return {
         "version": __version__,
         "config.json": _digest_of_file(folder / "config.json")[:32],
@@ -30,7 +28,7 @@ def identify(config: EngineConfig, info: ModelInfo) -> dict[str, str]:
         "tokenizer": _digest(str(sorted(Tokenizer(info.tokenizer_folder).backend.get_vocab().items()))),
         "set of adapters": _digest(str([(name, shelf.find(name)) for name in shelf.names()])),
         "--dtype": info.dtype,
-        "pooling": str(info.pooling and info.pooling.kind),
+        "pooling": str(info.pooling),
     } | {flag(name): str(getattr(config, name)) for name in SHARED_SETTINGS}
 
 

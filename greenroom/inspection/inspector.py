@@ -4,53 +4,46 @@ It is a process of its own so that the supervisor never imports torch or touches
 """
 
 import asyncio
+import os
+import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
+from transformers import PreTrainedConfig
 
 from greenroom.actors.base import Actor
 from greenroom.actors.gpus import find_gpus
 from greenroom.config import EngineConfig, Speculation
-from greenroom.errors import ConfigError, RequestError, checked
+from greenroom.errors import ConfigError, RequestError
 from greenroom.frontend.adapters import AdapterShelf
 from greenroom.frontend.chats import Chat, ChatMessage
 from greenroom.frontend.template import ChatTemplate
 from greenroom.frontend.tokenizer import Tokenizer
+from greenroom.frontend.vectors import prompt_tokens
 from greenroom.inspection.capacity import fit_cache
+from greenroom.inspection.generation_config import end_ids, sampling_defaults
 from greenroom.inspection.identity import identify
 from greenroom.kernels.choice import choose_kernels
 from greenroom.logs import log
 from greenroom.messages import CacheGroup, Fetched, ModelInfo, Pooling
 from greenroom.models.builder import Builder
-from greenroom.models.checkpoint import Checkpoint, file_stamps, weight_files
 from greenroom.models.decoder import Decoder
 from greenroom.models.families import FAMILIES
-from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
-from greenroom.models.loading import architecture_of, declare_model, read_config
+from greenroom.models.folder import ModelFolder, copy_settings
+from greenroom.models.loading import architecture_of, declare_model, open_checkpoint, read_config
 from greenroom.models.model import Model
-from greenroom.models.pooling import read_pooling, usual_length
+from greenroom.models.pooling import generates_text, pooling_of, usual_length
 from greenroom.models.quantization.planner import Planner
-from greenroom.models.settings import every_setting_read
+from greenroom.models.sentence_files import read_pipeline
+from greenroom.models.settings import check_nothing_lost, every_setting_read, length_limits
 from greenroom.models.team import Team
-from greenroom.sampling import SamplingParams
 from greenroom.stores import mooncake
 
 DTYPE_NAMES = {"half": "float16", "float": "float32"}
 USUAL_MOST_POSITIONS = 1 << 20  # each slot has room for a whole sequence's tokens
-SAMPLING_KEYS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 class Inspector(Actor):
@@ -65,11 +58,15 @@ class Inspector(Actor):
 def inspect_model(
     config: EngineConfig, directory: str = "", on_fetched: Callable[[], None] = lambda: None
 ) -> ModelInfo:
-    """Adapters are kept in `directory`. `on_fetched` is called after the downloads, and before any kernel runs."""
+    """`on_fetched` is called after the downloads, and before any kernel runs.
+
+    Adapters, and copies of the files that actors read as they start, are kept in `directory`.
+    """
     if config.kv_transfer_config:
         mooncake.read_settings(config.kv_transfer_config)
         mooncake.import_libraries()
-    info, build = _describe(config)
+    info, build = _describe(config, directory)
+    info.chat_template = _copy_template(config.chat_template, directory)
     info.adapter_folder = tempfile.mkdtemp(prefix="adapters-", dir=directory) if directory else ""
     AdapterShelf(config, info).load_modules()
     if config.spans_nodes or config.kv_transfer_config:
@@ -84,7 +81,7 @@ def inspect_model(
             raise ConfigError("--speculative-config is for models that generate text")
         info.speculation = wish
         if wish.method == "draft_model":
-            info.draft, draft_build = _describe_draft(config, info)
+            info.draft, draft_build = _describe_draft(config, info, directory)
             builds.append(draft_build)
             if config.kv_transfer_config:  # its layers are in the same blocks
                 info.draft.identity = identify(
@@ -102,10 +99,11 @@ def inspect_model(
     return info
 
 
-def _describe_draft(config: EngineConfig, target: ModelInfo) -> tuple[ModelInfo, Builder]:
+def _describe_draft(config: EngineConfig, target: ModelInfo, directory: str) -> tuple[ModelInfo, Builder]:
     if config.pipeline_parallel_size > 1 or config.ranks_in_step > 1:
         raise ConfigError("A draft model works with neither a pipeline nor ranks that share experts; ngram does")
-    draft, build = _describe(msgspec.structs.replace(config.of_draft, tokenizer=target.tokenizer_folder))
+    own = msgspec.structs.replace(config.of_draft, tokenizer=target.tokenizer_folder, generation_config="vllm")
+    draft, build = _describe(own, directory)
     if draft.pooling or draft.vocab_size != target.vocab_size:
         raise ConfigError(f"The draft model must generate text from the same {target.vocab_size} tokens as the model")
     if draft.max_len < target.max_len:
@@ -126,40 +124,62 @@ def _check_adapters(config: EngineConfig, build: Builder, model: Model) -> None:
             raise ConfigError(f"--lora-target-modules {problem}")
 
 
-def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
+def _copy_template(template: str | None, directory: str) -> str | None:
+    if not (template and directory and os.path.isfile(template)):
+        return template
+    return shutil.copy(template, tempfile.mkdtemp(prefix="template-", dir=directory))
+
+
+def _describe(config: EngineConfig, directory: str) -> tuple[ModelInfo, Builder]:
+    """It checks the copies that the actors will read, but an error names the user's own file."""
+    source = ModelFolder(config.model, config.revision)
+    source.check_is_model()
+    tokenizer_path = ModelFolder(config.tokenizer, None).path if config.tokenizer else source.path
+    copies = {path: copy_settings(path, directory) if directory else path for path in {source.path, tokenizer_path}}
+    try:
+        return _describe_copy(config, source, copies[source.path], copies[tokenizer_path])
+    except ConfigError as error:
+        message = str(error)
+        for path, copy in copies.items():
+            message = message.replace(str(copy), str(path))
+        raise ConfigError(message) from error.__cause__
+
+
+def _describe_copy(
+    config: EngineConfig, source: ModelFolder, folder: Path, tokenizer_folder: Path
+) -> tuple[ModelInfo, Builder]:
     gpus = find_gpus(config)
-    folder = fetch(config.model, config.revision, SETTINGS_FILES)
     settings = read_config(folder)
     planner = Planner(config, folder, settings)
-    tokenizer_folder = fetch(config.tokenizer, None, SETTINGS_FILES) if config.tokenizer else folder
     tokenizer = _check_tokenizer(config, tokenizer_folder)
-    defaults = _sampling_defaults(config, folder)
     architecture = architecture_of(settings)
-    pooling = read_pooling(config, folder, settings, architecture.causal)
-    max_len = _requested_length(config, architecture.most_positions(settings), folder, pooling)
-    checkpoint = None
-    if config.load_format != "dummy":
-        folder = fetch(config.model, config.revision, [*SETTINGS_FILES, *weight_files(folder)])
-        checkpoint = Checkpoint(folder)
+    check_nothing_lost(folder, settings)
+    pooling, usual = None, None
+    if not generates_text(config, source.root, settings, architecture.causal):
+        pipeline = read_pipeline(source.root)
+        pooling, usual = pooling_of(config, pipeline, settings, architecture.causal), usual_length(pipeline, folder)
+        pooling.skipped_tokens = 0 if pipeline.include_prompt else prompt_tokens(pooling, tokenizer)
+    defaults = {} if pooling else sampling_defaults(config, folder)
+    max_len = _requested_length(config, _most_positions(config, settings), usual, pooling)
+    weight_files = [] if config.load_format == "dummy" else source.fetch_weights()
+    checkpoint = open_checkpoint(weight_files, settings) if weight_files else None
+    if checkpoint:
         planner.open(checkpoint)
     dtype = DTYPE_NAMES.get(config.dtype, config.dtype)
     if dtype == "auto":
-        dtype = (checkpoint and checkpoint.dtype) or str(settings.dtype or "bfloat16").removeprefix("torch.")
+        declared = settings.dtype and str(settings.dtype).removeprefix("torch.")
+        dtype = (checkpoint and checkpoint.dtype(declared)) or declared or "bfloat16"
     kernels = choose_kernels(config, dtype, "meta" if gpus else "cpu")
     build = Builder(config, kernels, Team(config, kernels, None), planner, dtype, 1, pooling)
     built_in = settings.model_type in FAMILIES
-    with every_setting_read(settings) if built_in else nullcontext():
+    with every_setting_read(settings):
         model = declare_model(build, settings, checkpoint)
     _check_adapters(config, build, model)
     if config.workers_per_rank > 1 and not architecture.divisible:
         raise ConfigError(f"A {settings.model_type} model cannot be split among workers; use --data-parallel-size")
     if config.enable_expert_parallel and not build.has_experts:
         raise ConfigError("--enable-expert-parallel needs a mixture of experts of a family that Greenroom has built in")
-    eos = [
-        _generation_config(folder).get("eos_token_id", getattr(settings, "eos_token_id", None)),
-        tokenizer.pretrained.eos_token_id,
-    ]
-    eos_ids = {token for ids in eos for token in (ids if isinstance(ids, list) else [ids])}
+    eos = getattr(settings, "eos_token_id", None), tokenizer.pretrained.eos_token_id
     capped = "max_new_tokens" in (config.override_generation_config or {})
     info = ModelInfo(
         folder=str(folder),
@@ -168,7 +188,7 @@ def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
         vocab_size=settings.vocab_size,
         max_len=max_len,
         longest_token=max(map(len, tokenizer.backend.get_vocab())),
-        eos_ids=sorted(token for token in eos_ids if isinstance(token, int) and 0 <= token < settings.vocab_size),
+        eos_ids=end_ids(folder, *eos, settings.vocab_size),
         sampling_defaults=defaults,
         max_output=defaults.get("max_tokens", max_len) if capped else max_len,
         cache_groups=[],
@@ -177,7 +197,7 @@ def _describe(config: EngineConfig) -> tuple[ModelInfo, Builder]:
         pooling=pooling,
         tied_head=bool(getattr(settings, "tie_word_embeddings", False)),
         built_in=built_in,
-        files=file_stamps(folder) if checkpoint and config.has_store else [],
+        weight_files=weight_files,
         adaptable=build.adapters.shapes,
     )
     if not built_in:
@@ -198,33 +218,22 @@ def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def _requested_length(config: EngineConfig, most: int, folder: Path, pooling: Pooling | None) -> int:
+def _most_positions(config: EngineConfig, settings: PreTrainedConfig) -> int:
+    most = architecture_of(settings).most_positions(settings)
+    for key, limit in length_limits(settings).items():
+        if limit >= most:
+            continue
+        most, reason = limit, f"longer requests would need config.json's {key}, which is not implemented"
+        if (config.max_model_len or 0) > limit:
+            raise ConfigError(f"--max-model-len can be {limit} at most: {reason}")
+        if config.max_model_len in (None, -1):
+            log.warning("Requests are limited to %d tokens: %s", limit, reason)
+    return most
+
+
+def _requested_length(config: EngineConfig, most: int, usual: int | None, pooling: Pooling | None) -> int:
     if (config.max_model_len or 0) > most:
         raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {most} positions")
     if pooling:
-        most = min(
-            most, usual_length(folder) or most, most if pooling.kind == "last" else config.max_num_batched_tokens
-        )
+        most = min(most, usual or most, most if pooling.cached else config.max_num_batched_tokens)
     return min(most, USUAL_MOST_POSITIONS) if config.max_model_len in (None, -1) else config.max_model_len or most
-
-
-def _generation_config(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "generation_config.json", dict[str, Any]) or {}
-
-
-def _sampling_defaults(config: EngineConfig, folder: Path) -> dict[str, Any]:
-    if config.generation_config not in ("auto", "vllm"):
-        folder = fetch(config.generation_config, None, ["generation_config.json"])
-        if not (folder / "generation_config.json").exists():
-            raise ConfigError(f"--generation-config: {folder} has no generation_config.json")
-    names = {key: key for key in SAMPLING_KEYS} | {"max_new_tokens": "max_tokens"}
-    overrides = config.override_generation_config or {}
-    if unknown := overrides.keys() - names.keys():
-        raise ConfigError(f"--override-generation-config cannot set {', '.join(sorted(unknown))}")
-    given = ({} if config.generation_config == "vllm" else _generation_config(folder)) | overrides
-    defaults = {names[key]: value for key, value in given.items() if key in names and value is not None}
-    try:
-        checked(defaults, SamplingParams)
-    except RequestError as error:
-        raise ConfigError(f"The generation config is not valid. {error}") from None
-    return defaults

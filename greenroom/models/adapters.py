@@ -26,6 +26,11 @@ class Adapters:
     def shapes(self) -> dict[str, tuple[int, int]]:
         return {plain_name(part.module): part.shape for change in self.changes for _, part in change.parts}
 
+    @property
+    def bytes(self) -> int:
+        """Each worker has slots of its own, since it decides what is in them."""
+        return sum(change.bytes for change in self.changes)
+
     def change_to(self, parts: Sequence[Part]) -> "Change | None":
         """For a matrix that is made of these parts."""
         targets = self._targets and tuple(f".{target}" for target in self._targets)

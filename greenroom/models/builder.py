@@ -82,7 +82,7 @@ class Builder:
 
     def cache(self, heads: Heads) -> int:
         """Returns the layer's cache group."""
-        if self.pooling and self.pooling.kind != "last":
+        if self.pooling and not self.pooling.cached:
             self._passing.append(heads)
             return 0
         if heads.window not in self.windows:

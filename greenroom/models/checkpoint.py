@@ -13,18 +13,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from greenroom.errors import ConfigError
-from greenroom.models.hub import read_json
 from greenroom.models.parts import Shape, Stored
+from greenroom.models.weight_files import weight_files
 
 STORED_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 CODE_TYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"
 }  # fmt: skip
 MOST_HEADER_BYTES = 100_000_000  # the format's own limit
-
-
-class ShardIndex(msgspec.Struct):
-    weight_map: dict[str, str]
+# Wrappers for training leave their names in a weight's: torch.compile's, FSDP's and activation checkpointing's.
+WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What a model was saved as a part of. `module` is DistributedDataParallel's, and `pretrained_model` is TRL's.
+PREFIXES = re.compile(r"^((module|pretrained_model|base_model|model|language_model|bert|roberta|transformer)\.)+")
+UNMERGED = re.compile(r"\.(lora_[AB]|base_layer)\.")
 
 
 class Extent(msgspec.Struct):
@@ -51,33 +52,39 @@ class Source(Protocol):
     def read(self, stored: Stored) -> Tensor: ...
 
 
-def weight_files(folder: Path) -> list[str]:
-    index = read_json(folder / "model.safetensors.index.json", ShardIndex)
-    return sorted(set(index.weight_map.values())) if index else ["model.safetensors"]
-
-
-def file_stamps(folder: Path) -> list[tuple[int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns) for stat in ((folder / name).stat() for name in weight_files(folder))]
-
-
 def plain_name(name: str) -> str:
-    """Prefixes depend on what a model was saved as a part of, and early BERT files name their norms differently."""
-    name = re.sub(r"^((model|language_model|bert|roberta|transformer)\.)+", "", name)
+    """Without what depends on how a model was saved. Early BERT files name their norms differently."""
+    name = PREFIXES.sub("", WRAPPERS.sub("", name))
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path] | None = None) -> None:
+        """`paths` lead to the folder's weight files, if these have been found already."""
         self._folder = folder
         self._entries: dict[str, Entry] = {}
-        for path in (folder / name for name in weight_files(folder)):
-            if not path.exists():
-                raise ConfigError(f"{path} is missing. Weights must be safetensors; --load-format dummy needs none")
+        for path in paths or [folder / name for name in weight_files(folder)]:
             try:
                 with safe_open(path, "pt"):  # it checks the header
-                    self._entries.update((plain_name(entry.name), entry) for entry in _entries_of(path))
+                    for entry in _entries_of(path):
+                        self._add(entry)
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"{path} is damaged or cut short: {_cut_weight(path) or error}") from None
+
+    def _add(self, entry: Entry) -> None:
+        """Of two shards that have the same name, the later counts, as in transformers."""
+        if UNMERGED.search(entry.name):
+            raise ConfigError(
+                f"{self._folder} holds a PEFT model whose adapter was not merged, as the weight {entry.name} shows. "
+                "Save the result of peft's merge_and_unload"
+            )
+        name = plain_name(entry.name)
+        if (twin := self._entries.get(name)) and twin.name != entry.name:
+            raise ConfigError(f"{self._folder} has one weight under two names: {twin.name} and {entry.name}")
+        self._entries[name] = entry
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._entries[plain_name(new_name)] = self._entries.pop(plain_name(name))
 
     def __contains__(self, name: str) -> bool:
         return plain_name(name) in self._entries
@@ -96,10 +103,12 @@ class Checkpoint:
     def has_module(self, name: str) -> bool:
         return any(f"{name}.{weight}" in self for weight in ("weight", "qweight", "weight_packed"))
 
-    @property
-    def dtype(self) -> str | None:
-        """That of the largest tensor that is not quantized, nor the scales of one that is."""
-        plain = (entry for entry in self._entries.values() if entry.type in STORED_TYPES and "scale" not in entry.name)
+    def dtype(self, declared: str | None) -> str | None:
+        """That of the matrices that are not quantized. Where they differ, the `declared` one, or else the largest's."""
+        plain = [entry for entry in self._entries.values() if entry.type in STORED_TYPES and "scale" not in entry.name]
+        is_mixed = len({entry.type for entry in plain if len(entry.shape) > 1}) > 1
+        if is_mixed and declared in STORED_TYPES.values():
+            return declared
         largest = max(plain, key=lambda entry: torch.Size(entry.shape).numel(), default=None)
         return largest and STORED_TYPES[largest.type]
 

@@ -51,7 +51,7 @@ class Decoder(Model):
         elif build.pooling.labels:
             self._classifier = build.matrix(linear("score", len(build.pooling.labels), config.hidden_size))
             self._classifier.float32 = True
-        build.ignore("lm_head.")
+        build.ignore("lm_head.", "score.", "v_head.")  # heads for other tasks; the last is TRL's value head
 
     def window_of(self, layer: int, kind: str, size: int | None) -> int:
         """`size`, unless `layer_types` gives the layer full attention, or no sequence can be that long."""

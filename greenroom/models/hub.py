@@ -31,7 +31,9 @@ def fetch(name: str, revision: str | None, files: list[str]) -> Path:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"There is no folder {name}")
     try:
-        patterns: dict[str, Any] = {"allow_patterns": files, "ignore_patterns": "[!0-9]*/*"}  # but 1_Pooling/
+        # Subfolders hold other formats and checkpoints, but for 1_Pooling/ and the like, and further chat templates.
+        elsewhere = [f"[!0-9]*/{pattern}" for pattern in files if pattern != "*.jinja"]
+        patterns: dict[str, Any] = {"allow_patterns": files, "ignore_patterns": elsewhere}
         return Path(str(snapshot_download(name, revision=revision, tqdm_class=LateBar, **patterns)))
     except Exception as error:  # the hub client passes on its HTTP library's errors as they are
         raise ConfigError(f"{name} is not a folder, and the hub did not provide it: {error}") from error

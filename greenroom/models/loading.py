@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 import transformers
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
@@ -10,13 +11,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels
-from greenroom.messages import ModelInfo
+from greenroom.messages import ModelInfo, WeightFile
 from greenroom.models.builder import Builder
-from greenroom.models.checkpoint import Checkpoint, RandomWeights, file_stamps
+from greenroom.models.checkpoint import Checkpoint, RandomWeights
 from greenroom.models.families import FAMILIES, text_part
 from greenroom.models.model import Model
 from greenroom.models.quantization.planner import Planner
 from greenroom.models.team import Team
+from greenroom.models.weight_files import unchanged_paths
 from greenroom.shm.segment import Descriptor
 from greenroom.shm.tensors import share_tensors
 
@@ -27,8 +29,6 @@ SIZES = (
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
-    if not (folder / "config.json").exists():
-        raise ConfigError(f"{folder} has no config.json")
     try:
         settings, _ = PreTrainedConfig.get_config_dict(folder)
         kind, architectures = settings.get("model_type"), settings.get("architectures") or ()
@@ -53,6 +53,21 @@ def architecture_of(config: PreTrainedConfig) -> type[Model]:
     return Fallback
 
 
+def open_checkpoint(files: list[WeightFile], config: PreTrainedConfig) -> Checkpoint:
+    """Of a tied pair, some tools save only the head, which then is the embedding too."""
+    checkpoint = Checkpoint(Path(files[0].path).parent, unchanged_paths(files))
+    head = checkpoint.find("lm_head.weight")
+    if head and getattr(config, "tie_word_embeddings", False):
+        embeddings = (name for name in checkpoint if "embed" in name or "wte" in name)
+        embedding = getattr(FAMILIES.get(config.model_type), "embedding_name", "model.embed_tokens")
+        is_stored = checkpoint.has_module(embedding) or any(
+            checkpoint.entry(name).shape == head.shape for name in embeddings
+        )
+        if not is_stored:
+            checkpoint.rename(head.name, f"{embedding}.weight")
+    return checkpoint
+
+
 def declare_model(build: Builder, config: PreTrainedConfig, checkpoint: Checkpoint | None) -> Model:
     """A model without weights or caches, checked against the checkpoint if there is one."""
     if checkpoint and checkpoint.has_module("lm_head"):
@@ -69,26 +84,47 @@ def declare_share(config: EngineConfig, info: ModelInfo, kernels: Kernels, team:
     settings = read_config(folder)
     planner = Planner(config, folder, settings)
     if planner.reads_checkpoint:
-        planner.open(Checkpoint(folder))
+        planner.open(open_checkpoint(info.weight_files, settings))
     build = Builder(config, kernels, team, planner, info.dtype, info.max_len, info.pooling)
     build.windows = [group.window for group in info.cache_groups]  # a stage may have no layer of some group
     settings.tie_word_embeddings = info.tied_head
     return build, declare_model(build, settings, None)
 
 
+def load_models(
+    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
+) -> list[tuple[Builder, Model]]:
+    """The model, and its draft if it has one.
+
+    With `shared`, the first worker to get here packs the weights of both into it, and the others only map them.
+    """
+
+    def packed() -> Iterator[tuple[str, Tensor]]:
+        for number, ((own_config, own_info), (build, _)) in enumerate(zip(models, declared, strict=True)):
+            for key, tensor in _pack(own_config, own_info, build):
+                yield f"{number} {key}", tensor
+
+    models = [(config, info)]
+    if info.draft:
+        sized = msgspec.structs.replace(info.draft, max_len=info.max_len, cache_groups=info.cache_groups)
+        models.append((config.of_draft, sized))
+    declared = [declare_share(own_config, own_info, kernels, team) for own_config, own_info in models]
+    tensors = share_tensors(shared, packed()) if shared else dict(packed())
+    for number, (build, _) in enumerate(declared):
+        prefix = f"{number} "
+        build.assign_weights({key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)})
+    return declared
+
+
 def load_weights(
     config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
 ) -> tuple[Builder, Model]:
-    """With `shared`, the first worker to get here packs the weights into it, and the others only map them."""
+    return load_models(config, info, kernels, team, shared)[0]
 
-    def packed() -> Iterator[tuple[str, Tensor]]:
-        if info.files and info.files != file_stamps(Path(info.folder)):
-            raise ConfigError(f"The weights in {info.folder} have changed under the KV store; start the server again")
-        checkpoint = None if config.load_format == "dummy" else Checkpoint(Path(info.folder))
-        if checkpoint:
-            checkpoint.require(build.expected)  # the files may have changed since they were inspected
-        yield from build.pack_weights(checkpoint or RandomWeights(config.seed or 0, kernels.device))
 
-    build, model = declare_share(config, info, kernels, team)
-    build.assign_weights(share_tensors(shared, packed()) if shared else dict(packed()))
-    return build, model
+def _pack(config: EngineConfig, info: ModelInfo, build: Builder) -> Iterator[tuple[str, Tensor]]:
+    if config.load_format == "dummy":
+        yield from build.pack_weights(RandomWeights(config.seed or 0, build.kernels.device))
+        return
+    yield from build.pack_weights(open_checkpoint(info.weight_files, read_config(Path(info.folder))))
+    unchanged_paths(info.weight_files)  # they may have been written to meanwhile

@@ -27,6 +27,8 @@ PLAIN: dict[str, list[Any]] = {
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
 }
+# Of a model that is served without them. A target such as q_proj matches their layers too.
+VISION_PARTS = {"vision_tower", "vision_model", "multi_modal_projector"}
 
 
 class Scaling(msgspec.Struct):
@@ -45,11 +47,13 @@ def read_adapter(name: str, shapes: Mapping[str, tuple[int, int]], most_rank: in
     """For each module, `down` and `up`, whose product is its change. `shapes` has those that may be changed."""
     folder = fetch(name, None, [SETTINGS, WEIGHTS])
     scaling, changes = _read_scaling(folder), dict[str, Tensor]()
+    if not (folder / WEIGHTS).exists():
+        raise ConfigError(f"{folder} has no {WEIGHTS}, which is the only format of adapters that Greenroom reads")
     try:
         stored = load_file(folder / WEIGHTS)
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"Cannot read {folder / WEIGHTS}: {error}") from None
-    for key in sorted(stored):
+    for key in sorted(key for key in stored if not _is_for_vision(key)):
         match = re.fullmatch(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight", key)
         if not match or (module := plain_name(match[1])) not in shapes:
             raise ConfigError(
@@ -69,14 +73,20 @@ def read_adapter(name: str, shapes: Mapping[str, tuple[int, int]], most_rank: in
         if stored[key] is up:
             changes[f"{module}.down"], changes[f"{module}.up"] = down, up.float() * scaling.of(match[1], rank)
     if not changes:
-        raise ConfigError(f"{folder / WEIGHTS} has no weights")
+        raise ConfigError(f"{folder / WEIGHTS} has no weights for the language model")
     return changes
+
+
+def _is_for_vision(name: str) -> bool:
+    return not VISION_PARTS.isdisjoint(name.split("."))
 
 
 def _read_scaling(folder: Path) -> Scaling:
     settings = read_json(folder / SETTINGS, dict[str, Any])
     if settings is None:
         raise ConfigError(f"{folder} has no {SETTINGS}")
+    if isinstance(saved := settings.get("modules_to_save"), list):
+        settings["modules_to_save"] = [module for module in saved if not _is_for_vision(str(module))]
     for key, value in settings.items():
         known = key in INERT or key in Scaling.__struct_fields__
         if value not in PLAIN[key] if key in PLAIN else value and not known:

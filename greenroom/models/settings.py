@@ -1,15 +1,17 @@
-"""Refuses a config.json that asks for something that its family's file does not implement."""
+"""Refuses a config.json that asks for something that is not implemented, whether transformers declares it or not."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from greenroom.errors import ConfigError
-from greenroom.models.families import FAMILIES
+from greenroom.models.families import FAMILIES, MULTIMODAL
+from greenroom.models.hub import read_json
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 NO_EFFECT = re.compile(
@@ -28,6 +30,27 @@ ROPE_KEYS = {
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
 }
+# Keys that some families, or other programs, act on, each with the value at which it does nothing. A key that needs
+# weights of its own, such as qkv_bias, is left to the check of the checkpoint.
+FOREIGN_KEYS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("use_bidirectional_attention", "alibi", "use_alibi", "rope_interleaved", "rope_traditional"), False
+    ),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), 0),
+    **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier", "rope_ratio"), 1),
+}
+# What transformers' code for these types does, whatever the key says. The publishers' own code reads the key.
+FIXED_KEYS: dict[str, dict[str, Any]] = {
+    "minimax_m2": {"scoring_func": "sigmoid"},
+    "mimo_v2_flash": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+}
+# Publishers' names for settings that transformers reads under another.
+SYNONYMS = {
+    "experts_per_token": "num_experts_per_tok",
+    "layernorm_epsilon": "rms_norm_eps",
+    "nope_layer_interval": "no_rope_layer_interval",
+    "sliding_window_size": "sliding_window",
+}
 
 
 def ropes_of(config: PreTrainedConfig) -> list[dict[str, Any]]:
@@ -36,29 +59,75 @@ def ropes_of(config: PreTrainedConfig) -> list[dict[str, Any]]:
     return [one for one in rope.values() if isinstance(one, dict)] or [rope]
 
 
+def length_limits(config: PreTrainedConfig) -> dict[str, int]:
+    """By key, the lengths beyond which attention would have to be of a kind that the family does not implement."""
+    limits = {}
+    if dual := getattr(config, "dual_chunk_attention_config", None):
+        sizes = [dual.get(key) for key in ("chunk_size", "original_max_position_embeddings") if key in dual]
+        if not sizes or not all(isinstance(size, int) and size > 1 for size in sizes):
+            raise _refusal(config, f"dual_chunk_attention_config to {dual}")
+        limits["dual_chunk_attention_config"] = min(sizes)
+    # Where a family has no window, transformers' cache still keeps to one, though its masks do not.
+    family, declared = FAMILIES.get(config.model_type), {field.name for field in fields(config)}
+    if family and family.causal and getattr(config, "use_sliding_window", True) and not hasattr(config, "layer_types"):
+        for key in {"sliding_window", "attention_chunk_size"} - declared:
+            if isinstance(size := getattr(config, key, None), int) and size > 1:
+                limits[key] = size
+    return limits
+
+
+def check_nothing_lost(folder: Path, config: PreTrainedConfig) -> None:
+    """Refuse a value in the file that transformers has silently replaced by another."""
+    given = read_json(folder / "config.json", dict[str, Any]) or {}
+    if given.get("model_type") in MULTIMODAL:
+        given = given.get("text_config") or {}
+    for key, name in SYNONYMS.items():
+        if given.get(key) and name not in given and getattr(config, name, given[key]) != given[key]:
+            raise ConfigError(f"config.json sets {key} to {given[key]}, which transformers ignores; call it {name}")
+    thetas = [rope["rope_theta"] for rope in ropes_of(config) if "rope_theta" in rope]
+    given_thetas = {key: given.get(key) for key in ("rope_theta", "swa_rope_theta")}
+    # A rope_scaling that is added by hand replaces the whole of rope_parameters.
+    given_thetas["rope_theta in rope_parameters"] = (given.get("rope_parameters") or {}).get("rope_theta")
+    for key, theta in given_thetas.items():
+        if theta and thetas and theta not in thetas:
+            raise ConfigError(
+                f"config.json sets {key} to {theta}, but transformers takes {thetas[0]}. Put all the rope's settings "
+                "in rope_parameters, and remove any rope_scaling and rope_theta beside it"
+            )
+
+
 @contextmanager
 def every_setting_read(config: PreTrainedConfig) -> Iterator[None]:
-    """Declare the whole model within this. A setting that is not at its default must be read meanwhile."""
+    """Declare the whole model within this. A setting that changes the result must be read meanwhile."""
 
     def noting(self: PreTrainedConfig, name: str) -> Any:
         read.add(kind.attribute_map.get(name, name))
-        return kind.__getattribute__(self, name)
+        return get_attribute(self, name)
 
-    if getattr(config, "is_heterogeneous", False):
+    built_in = config.model_type in FAMILIES
+    if built_in and getattr(config, "is_heterogeneous", False):
         raise _refusal(config, "per_layer_config")
     kind: Any = type(config)
     read: set[str] = set()
-    config.__class__ = type(kind.__name__, (kind,), {"__getattribute__": noting})
+    get_attribute = kind.__getattribute__
+    kind.__getattribute__ = noting  # on the class, since transformers' models copy their config
     try:
         yield
     finally:
-        config.__class__ = kind
-    if ignored := next(_ignored(config, read), None):
+        kind.__getattribute__ = get_attribute
+    for ignored in (*_ignored_undeclared(config, read), *(_ignored(config, read) if built_in else ())):
         raise _refusal(config, ignored)
 
 
 def _refusal(config: PreTrainedConfig, setting: str) -> ConfigError:
     return ConfigError(f"config.json sets {setting}, which is not implemented for {config.model_type} models")
+
+
+def _ignored_undeclared(config: PreTrainedConfig, read: set[str]) -> Iterator[str]:
+    known = read | {field.name for field in fields(config)}
+    for key, neutral in (FOREIGN_KEYS | FIXED_KEYS.get(config.model_type, {})).items():
+        if key not in known and getattr(config, key, None) not in (None, neutral):
+            yield f"{key} to {getattr(config, key)}"
 
 
 def _ignored(config: PreTrainedConfig, read: set[str]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenroom.messages import Extra, Pooling, Result
+from greenroom.messages import Extra, Pooling, PoolingMode, Result
 from greenroom.runner.copies import Download
 from greenroom.runner.inputs import places_within
 
@@ -17,9 +17,32 @@ def passing_blocks(slots: np.ndarray, counts: np.ndarray, block_size: int) -> by
 
 
 def pool(pooling: Pooling, hidden: Tensor, starts: Tensor, last_rows: Tensor) -> Tensor:
-    if pooling.kind == "mean":
-        return torch.segment_reduce(hidden.float(), "mean", offsets=starts, unsafe=True)
-    return hidden.index_select(0, starts[:-1] if pooling.kind == "cls" else last_rows)
+    """`starts` has each sequence's first row, and then the number of rows."""
+    vectors = [
+        hidden.index_select(0, last_rows) if mode == "lasttoken" else _reduce(mode, pooling, hidden, starts)
+        for mode in pooling.modes
+    ]
+    return torch.cat([vector.float() for vector in vectors], dim=1) if len(vectors) > 1 else vectors[0]
+
+
+def _reduce(mode: PoolingMode, pooling: Pooling, hidden: Tensor, starts: Tensor) -> Tensor:
+    def over_kept_rows(values: Tensor, reduction: str) -> Tensor:
+        return torch.segment_reduce(values, reduction, offsets=bounds, unsafe=True)[1::2]
+
+    ends = starts[1:]
+    firsts = torch.minimum(starts[:-1] + pooling.skipped_tokens, ends - 1)
+    if mode == "cls":
+        return hidden.index_select(0, firsts)
+    # Each sequence is two segments: its skipped rows, and then its kept ones.
+    bounds = torch.cat([starts[:1], torch.stack([firsts, ends], dim=1).flatten()])
+    if mode == "weightedmean":
+        rows = torch.arange(len(hidden), dtype=starts.dtype, device=starts.device)
+        sequences = torch.searchsorted(ends, rows, right=True)
+        weights = (rows + 1 - starts.index_select(0, sequences)).float()[:, None]  # positions, counted from 1
+        return over_kept_rows(hidden.float() * weights, "sum") / over_kept_rows(weights, "sum")
+    if mode == "mean_sqrt_len_tokens":
+        return over_kept_rows(hidden.float(), "sum") / (ends - firsts).float().sqrt()[:, None]
+    return over_kept_rows(hidden.float(), mode)
 
 
 class Pooled(Download):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import msgspec
 import torch
 
 from greenroom.config import EngineConfig
@@ -10,9 +9,7 @@ from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Kernels, is_out_of_memory
 from greenroom.logs import log
 from greenroom.messages import ModelInfo
-from greenroom.models.builder import Builder
-from greenroom.models.loading import load_weights
-from greenroom.models.model import Model
+from greenroom.models.loading import load_models
 from greenroom.models.team import Team
 from greenroom.runner.runner import Runner
 from greenroom.runner.warm_up import warm_up
@@ -34,7 +31,7 @@ def start_runner(
     if kernels.device.type == "cuda":
         torch.cuda.set_device(kernels.device)
     try:
-        loaded = _load_models(config, info, kernels, team, weights if on_cpu else None)
+        loaded = load_models(config, info, kernels, team, weights if on_cpu else None)
         if kernels.needs_self_check:
             from greenroom.runner.self_check import check_kernels  # Triton comes only with torch's GPU builds
 
@@ -51,14 +48,3 @@ def start_runner(
         flags = f"{cache}, {SMALLER}" if any(group.blocks > 1 for group in info.cache_groups) else SMALLER
         raise ConfigError(f"{kernels.device} ran out of memory while starting; lower {flags}") from None
     return runner
-
-
-def _load_models(
-    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
-) -> list[tuple[Builder, Model]]:
-    """The model, and its draft if it has one."""
-    loaded = [load_weights(config, info, kernels, team, shared)]
-    if info.draft:
-        sized = msgspec.structs.replace(info.draft, max_len=info.max_len, cache_groups=info.cache_groups)
-        loaded.append(load_weights(config.of_draft, sized, kernels, team, None))
-    return loaded

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 
 from greenroom.errors import ConfigError
 from greenroom.kernels.interface import Batch, Heads
@@ -15,6 +15,7 @@ from greenroom.models.checkpoint import plain_name
 from greenroom.models.fallback.hosted import Hosted, holds_experts
 from greenroom.models.fallback.probe import probe
 from greenroom.models.fallback.weights import Weights
+from greenroom.models.families import FAMILIES
 from greenroom.models.model import Model
 from greenroom.models.settings import ATTENTION_KINDS, ropes_of
 
@@ -91,10 +92,13 @@ def _refusal(config: PreTrainedConfig, cause: object) -> ConfigError:
 def _obstacles_in_config(config: PreTrainedConfig) -> Iterator[str]:
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         yield "it has an encoder or cross-attention"
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        yield "transformers has no causal language model of that type"
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        encoders = ", ".join(name for name, family in FAMILIES.items() if not family.causal)
+        yield f"it is an encoder, and the only encoders that are implemented are {encoders}"
     if config.get_text_config() is not config:
         yield "its language model is one of several parts"
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        yield "transformers has no causal language model of that type"
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if kinds := set(getattr(config, "layer_types", None) or ()) - ATTENTION_KINDS:
         yield f"it has {min(kinds)} layers"

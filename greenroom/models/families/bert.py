@@ -55,7 +55,7 @@ class Bert(Model):
         )
         self._norm = Norm(build, "embeddings.LayerNorm", hidden, config.layer_norm_eps, True)
         self._layers = [Layer(build, config, f"encoder.layer.{index}") for index in range(config.num_hidden_layers)]
-        build.ignore("embeddings.position_ids", "pooler.", "cls.", "lm_head.")
+        build.ignore("embeddings.position_ids", "pooler.", "cls.", "lm_head.", "classifier.")
         self._classifier = []
         if build.pooling and build.pooling.labels:
             for name, size in zip(self.head_names, (hidden, len(build.pooling.labels)), strict=True):
