@@ -20,7 +20,7 @@ from greenroom.http.metrics import metrics
 from greenroom.http.replies import error_response
 from greenroom.http.responses import InputTokens, Response, stored_response
 from greenroom.http.tokens import Detokenize, Tokenize
-from greenroom.http.ui import dashboard
+from greenroom.http.ui import dashboard, to_dashboard
 from greenroom.http.vectors import Classification, Embedding, Rerank, Score
 
 EXCHANGES: dict[str, type[Exchange]] = {
@@ -61,6 +61,7 @@ def make_app(config: ServerConfig) -> Starlette:
         Route("/status", operations.status),
         Route("/metrics", metrics),
         Route("/ui", dashboard),
+        Route("/ui/", to_dashboard),
     ]
     if config.admin_key:
         routes += [

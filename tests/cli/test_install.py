@@ -13,7 +13,7 @@ def test_a_built_wheel_serves_outside_the_checkout(tiny_model, tmp_path):
     (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", site, wheel], check=True)
     (tmp_path / "numba.py").write_text("raise SystemExit('the working directory must not be imported from')")
-    with (site / "greenroom/http/ui.html").open("a") as page:
+    with (site / "greenroom/http/page/index.html").open("a") as page:
         page.write("the installed copy")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     with LiveServer(tiny_model, "--kernels", "reference", command=[str(site / "bin/greenroom")], **options) as server:
