@@ -19,7 +19,7 @@ from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.choice import choose_kernels
 from greenroom.kernels.interface import Batch
-from greenroom.models.loading import load_weights
+from greenroom.models.loading import load_models
 from greenroom.models.team import Team
 
 
@@ -33,7 +33,7 @@ def scorer(settings: dict[str, Any], window: int, threads: int) -> tuple[Callabl
     config = EngineConfig.of(settings | {"max_model_len": window})
     info, blocks = inspect_model(config), -(-window // config.block_size)
     kernels = choose_kernels(config, info.dtype, info.gpus[0].device if info.gpus else "cpu", threads)
-    build, model = load_weights(config, info, kernels, Team(config, kernels, None), None)
+    build, model = load_models(config, info, kernels, Team(config, kernels, None), None)[0]
     build.allocate_caches([blocks] * len(info.cache_groups))
     places = torch.arange(window, dtype=torch.int32, device=kernels.device)
     batch = Batch(places, 0 * places, places.new_tensor([0, window]), places[None, :blocks])

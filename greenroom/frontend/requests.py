@@ -73,7 +73,7 @@ class RequestMaker:
 
     def __init__(self, config: EngineConfig, model: ModelInfo, tokenizer: Tokenizer) -> None:
         self._config, self.model, self.tokenizer = config, model, tokenizer
-        self._template = ChatTemplate(config, tokenizer)
+        self._template = ChatTemplate(msgspec.structs.replace(config, chat_template=model.chat_template), tokenizer)
 
     def params(self, fields: dict[str, Any], max_tokens: int | None = 16) -> SamplingParams:
         """Fill in from the model's generation config, and then from the defaults."""

@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import itertools
 import re
 import threading
-from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,10 +35,6 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return [token for run in self.encode_in_runs(text, add_special_tokens) for token in run]
-
-    def encode_array(self, text: str, add_special_tokens: bool) -> "array[int]":
-        """For a text of any length: a list would take ten times the memory."""
-        return array("i", itertools.chain.from_iterable(self.encode_in_runs(text, add_special_tokens)))
 
     def count(self, text: str) -> int:
         return sum(map(len, self.encode_in_runs(text, add_special_tokens=False)))

@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from greenroom.frontend.abandonment import run_in_thread
 from greenroom.frontend.tokenizer import Tokenizer
@@ -85,7 +86,7 @@ def test_a_prompt_over_the_context_has_the_words_and_code_that_clients_look_for(
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_text_of_many_windows_is_cut_to_the_tokenizers_own_tokens(server, model, side):
     text = " ".join(map(str, range(60_000)))
-    tokens = Tokenizer(str(model)).pretrained.encode(text)
+    tokens = AutoTokenizer.from_pretrained(model).encode(text)
     fields = {"truncate_prompt_tokens": 50, "truncation_side": side, "return_token_ids": True, "max_tokens": 1}
     (choice,) = server.complete(prompt=text, **fields)["choices"]
     assert choice["prompt_token_ids"] == (tokens[-50:] if side == "left" else tokens[:50])
@@ -128,3 +129,12 @@ def test_tokenizing_stops_at_the_next_window_once_the_client_has_left(model):
     with ThreadPoolExecutor(1) as threads:
         asyncio.run(handle(threads))
     assert windows == [1, "stopped"]
+
+
+def test_a_text_of_many_windows_is_tokenized_and_counted_as_its_tokenizer_does(server, model):
+    oracle, text = AutoTokenizer.from_pretrained(model), "to be, 日本語 " * 20_000
+    _, reply = server.call("/tokenize", {"prompt": text, "return_token_strs": True})
+    assert (reply["tokens"], reply["token_strs"]) == (oracle.encode(text), oracle.tokenize(text))
+    messages = [{"role": "user", "content": text}]
+    expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert server.call("/v1/messages/count_tokens", {"messages": messages})[1] == {"input_tokens": len(expected)}
