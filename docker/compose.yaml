@@ -12,10 +12,11 @@ services:
       - serve
       - ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
       - --host=0.0.0.0
+      - --allowed-hosts=["greenroom"] # without a key, a page on another site must not reach the published port
       - --data-parallel-size=${RANKS:-1}
       - --shutdown-timeout=30
     stop_grace_period: 45s # --shutdown-timeout, and 15 s to exit
-    environment: [GREENROOM_API_KEY, GREENROOM_ADMIN_KEY, HF_TOKEN] # passed on if they are set
+    environment: [GREENROOM_API_KEY, GREENROOM_ADMIN_KEY, HF_TOKEN] # passed on if set; a blank key stops the start
     ports: ["127.0.0.1:8000:8000"] # set a key before opening this wider
     volumes: [cache:/cache]
     cap_add: [SYS_NICE] # or Docker refuses the calls that pin memory to a NUMA node

@@ -66,6 +66,7 @@ class KVTransfer(Struct, kw_only=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_both", "kv_producer", "kv_consumer"] = "kv_both"
     kv_connector_extra_config: dict[str, Any] = {}
     kv_load_failure_policy: Literal["recompute"] = "recompute"
+    engine_id: str | None = None  # vLLM's name for a sender; here a block is known by its hash alone
 
     def __post_init__(self) -> None:
         if self.kv_connector != "MooncakeStoreConnector":
@@ -136,7 +137,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     override_generation_config: Annotated[
         dict[str, Any] | None, about("JSON on top of those defaults; its max_new_tokens caps every request")
     ] = None
-    seed: Annotated[int, about("Seeds the requests that bring no seed, and dummy weights")] = 0
+    seed: Annotated[
+        int | None, about("Seeds dummy weights, and requests that bring no seed; unset, each run differs (LLM takes 0)")
+    ] = None
     max_logprobs: Annotated[int, Meta(ge=0, le=2**31 - 1), about("Most alternatives per token in logprobs")] = 20
 
     data_parallel_size: Annotated[int, Meta(ge=1, le=MAX_RANKS), about("Ranks: full copies of the engine", "-dp")] = 1
@@ -225,7 +228,9 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
     profile_steps: Annotated[
         bool, about("Log where each step's time goes. Kernels then run one by one, which is slower")
     ] = False
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("The least that is logged")] = "info"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], about("The least that is logged", "--uvicorn-log-level")
+    ] = "info"
 
     def __post_init__(self) -> None:
         if self.max_model_len in (0, 1):
@@ -243,6 +248,8 @@ class EngineConfig(Settings, kw_only=True, frozen=True):
             raise ConfigError("A node that joins a head needs a rank; see --data-parallel-size-local")
         if self.data_parallel_backend == "ray" and not self.data_parallel_key:  # Ray hands it to the ranks
             structs.force_setattr(self, "data_parallel_key", secrets.token_hex(32))
+        if self.data_parallel_key and self.data_parallel_key.isspace():
+            raise ConfigError("--data-parallel-key is blank; give it a key, or remove it")
         if self.spans_nodes and not self.data_parallel_key:
             raise ConfigError("Nodes need a shared secret: --data-parallel-key, or GREENROOM_DATA_PARALLEL_KEY")
         if self.spans_nodes and self.ranks_in_step > 1:
@@ -344,6 +351,9 @@ class ServerConfig(EngineConfig, kw_only=True, frozen=True):
     ssl_cert_reqs: Annotated[
         int, Meta(ge=0, le=2), about("A client's certificate is 0 unused, 1 optional, 2 required")
     ] = 0
+    allowed_hosts: Annotated[
+        list[Text] | None, about("Without a key, the DNS names that may reach the port; unset, on loopback none")
+    ] = None
     allowed_origins: Annotated[list[Text] | None, about("Origins whose pages may call the server; unset, none")] = None
     allowed_methods: Annotated[list[Text] | None, about("The methods that they may use; unset, all")] = None
     allowed_headers: Annotated[list[Text] | None, about("The headers that they may send; unset, all")] = None

@@ -8,6 +8,8 @@ import msgspec
 T = TypeVar("T")
 MAX_NESTING = 64
 MAX_BRACKETS, MAX_COMMAS = 250_000, 5_000_000  # decoding holds the GIL, for a time that grows with these
+# An escaped backslash and a whole surrogate pair are matched only to step over them. The group is a lone half.
+SURROGATE_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2}))")
 
 
 class GreenroomError(Exception):
@@ -52,6 +54,21 @@ def checked(fields: Any, kind: type[T]) -> T:
         raise RequestError(f"Invalid `{field[1]}`: {problem}", field[2]) from None
 
 
+def decode_json(text: str | bytes | bytearray, kind: Any = Any) -> Any:
+    """As msgspec decodes it, but half a surrogate pair becomes U+FFFD.
+
+    JSON allows such a half, and JavaScript writes one when it cuts a text in the middle of an emoji.
+    """
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        mended = bytearray(text.encode() if isinstance(text, str) else text)
+    for escape in SURROGATE_ESCAPES.finditer(mended):
+        if escape[1]:
+            mended[escape.start(1) : escape.end(1)] = b"fffd"
+    return msgspec.json.decode(mended, type=kind)
+
+
 def parse_object(text: str | bytes | bytearray, what: str, param: str | None = None) -> dict[str, Any]:
     """An untrusted JSON object, shallow enough for any code to walk."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
@@ -59,7 +76,7 @@ def parse_object(text: str | bytes | bytearray, what: str, param: str | None = N
     if brackets > MAX_BRACKETS or data.count(b",") > MAX_COMMAS:
         raise RequestError(f"{what} has more than {MAX_BRACKETS:,} brackets or {MAX_COMMAS:,} commas", param)
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = decode_json(data, dict[str, Any])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"{what} is not a valid JSON object: {error}", param) from None
     except RecursionError:

@@ -45,6 +45,7 @@ class LiveServer:
         command: Sequence[str] = COMMAND,
         log_file: Path | None = None,
         start_seconds: float = 300,
+        seed: int | None = 0,  # so that a test or a benchmark draws the same samples each time
         **options: Any,
     ) -> None:
         """The log is appended to `log_file`, if there is one. `options` are those of `Popen`."""
@@ -54,7 +55,8 @@ class LiveServer:
         self._log = log_file.open("a+b") if log_file else tempfile.TemporaryFile("a+b")  # noqa: SIM115 (closed on exit)
         self._log_start = self._log.tell()
         options = {"start_new_session": True} | options
-        arguments = [*command, "serve", self.model, "--port", "0", *flags]
+        seeding = [] if seed is None else ["--seed", str(seed)]
+        arguments = [*command, "serve", self.model, "--port", "0", *seeding, *flags]
         self.process = subprocess.Popen(arguments, stderr=self._log, **options)
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
 
+from greenroom.cli.batch_model import BatchModel, ModelMark
 from greenroom.errors import ConfigError, RequestError, checked, parse_object
 from greenroom.jsonl import read_lines
 
@@ -35,11 +36,18 @@ class Line(NamedTuple):
     wish: Wish | str  # or what is wrong with it
 
 
-class Record(msgspec.Struct):
+class Record(msgspec.Struct, omit_defaults=True):
     id: str
     custom_id: str | None
     response: dict[str, Any] | None
     error: dict[str, str] | None
+    model: ModelMark | None = None  # absent from an error, and from results that do not say
+
+    @property
+    def reply_name(self) -> str | None:
+        """The model as the reply names it."""
+        body = (self.response or {}).get("body")
+        return str(body["model"]) if isinstance(body, dict) and body.get("model") else None
 
 
 class Place(NamedTuple):
@@ -70,6 +78,7 @@ class Results:
 
     def __init__(self, path: Path, ids: list[str]) -> None:
         self._path, self._ids, self.places = path.resolve(), ids, dict[str, Place]()
+        self._makers: dict[tuple[ModelMark | None, str | None], int] = {}  # of earlier results, with a line of each
         try:
             if path.exists() and not path.is_file():
                 raise ConfigError(f"{path} must be a plain file, so that a run can be resumed")
@@ -83,6 +92,14 @@ class Results:
     @property
     def failures(self) -> int:
         return sum(place.failed for place in self.places.values())
+
+    def check_model(self, model: BatchModel) -> None:
+        for (mark, reply_name), number in self._makers.items():
+            if not model.made(mark, reply_name):
+                raise ConfigError(
+                    f"{self._path}, line {number}, is a result of the model {mark or reply_name}, and this run has "
+                    f"{model}; name another output, or remove it"
+                )
 
     def add(self, record: Record) -> None:
         data = msgspec.json.encode(record) + b"\n"
@@ -126,6 +143,7 @@ class Results:
             lacks_end = not data.endswith(b"\n")
             if record and not record.error:
                 self.places[record.id] = Place(start, len(data) + lacks_end, False)
+                self._makers.setdefault((record.model, record.reply_name), number)
             start += len(data)
             if lacks_end:
                 self._file.write(b"\n")

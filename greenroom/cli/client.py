@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from greenroom.errors import GreenroomError, RequestError
+from greenroom.errors import GreenroomError, RequestError, decode_json
 from greenroom.urls import base_of
 
 GET_SECONDS = 30
@@ -23,7 +23,7 @@ def headers_for(key: str | None) -> dict[str, str]:
 def reason_in(body: bytes) -> str:
     """What an error's body says."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        return str(msgspec.json.decode(body)["error"]["message"])
+        return str(decode_json(body)["error"]["message"])
     return body.decode(errors="replace")
 
 
@@ -50,7 +50,7 @@ def opened(url: str, key: str | None, path: str, body: Any = None) -> Iterator[H
 
 def call(url: str, key: str | None, path: str, body: Any = None) -> Any:
     with opened(url, key, path, body) as reply:
-        return msgspec.json.decode(reply.read())
+        return decode_json(reply.read())
 
 
 def printable(text: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import socket
-import ssl
 from pathlib import Path
 
 from greenroom.actors.units import Door
@@ -25,7 +24,6 @@ def open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
             urls.append(f"http{'s' if config.ssl_certfile else ''}://{bracketed(host)}:{port}")
         return Door(Descriptor(listener.detach()), ranks, probes_only)
 
-    _check_tls(config)
     own, urls = config.local_ranks, list[str]()
     if config.headless:
         return [], []
@@ -34,18 +32,6 @@ def open_doors(config: ServerConfig) -> tuple[list[Door], list[str]]:
         return [*doors * (config.api_server_count or 1), door(config.data_parallel_supervisor_port, own, True)], urls
     count = config.api_server_count or (len(own) if config.serves_own_ranks else config.data_parallel_size)
     return [door(config.port, own if config.serves_own_ranks else None)] * count, urls
-
-
-def _check_tls(config: ServerConfig) -> None:
-    if not any(config.tls.values()):
-        return
-    if not config.ssl_certfile or bool(config.ssl_cert_reqs) > bool(config.ssl_ca_certs):
-        raise ConfigError("TLS needs --ssl-certfile, and --ssl-cert-reqs needs --ssl-ca-certs")
-    try:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=config.ssl_ca_certs)
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
-    except OSError as error:
-        raise ConfigError(f"Cannot use --ssl-certfile, --ssl-keyfile and --ssl-ca-certs: {error}") from None
 
 
 def _listen_on_path(path: Path) -> socket.socket:

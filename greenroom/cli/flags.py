@@ -11,6 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from greenroom.config import SIZES, EngineConfig, ServerConfig, Settings, flag
+from greenroom.errors import decode_json
 
 # vLLM needs these to do what Greenroom always does.
 ALWAYS_ON = (
@@ -105,9 +106,19 @@ def numbers(text: str) -> list[float]:
 
 def from_json(kind: Any, text: str) -> Any:
     try:
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError as error:
+        return decode_json(text, kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"not a JSON {'list' if kind == list[str] else 'object'}: {error}") from None
+
+
+def put_json_key(given: dict[str, Any], way: list[str], value: Any) -> None:
+    """Set one key inside a JSON setting. `way` starts with the setting's name."""
+    holder = given
+    for step in way[:-1]:
+        inner = holder.get(step)
+        holder[step] = dict(inner) if isinstance(inner, dict) else {}
+        holder = holder[step]
+    holder[way[-1]] = value
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from greenroom import __version__
 from greenroom.bench.settings import BenchSettings
 from greenroom.cli.flags import ALWAYS_ON, add_settings, suggestion
-from greenroom.cli.sources import read_config, secret, take_json_keys
+from greenroom.cli.sources import client_key, read_config, take_json_keys
 from greenroom.config import EngineConfig, ServerConfig, Settings
 from greenroom.errors import ConfigError, GreenroomError
 from greenroom.urls import bracketed
@@ -97,13 +97,13 @@ def read_command(words: list[str]) -> tuple[str, dict[str, Any]]:
         url, host, port = (given.pop(name) for name in ("url", "host", "port"))
         key_name = "api_key" if "api_key" in given else "admin_key"
         url = url or f"http://{bracketed(host)}:{port}"
-        return command, {"url": url, "key": given.pop(key_name) or secret(key_name)} | given
+        return command, {"url": url, "key": given.pop(key_name) or client_key(key_name)} | given
     own = {name: given.pop(name) for name in ("input_file", "output_file", "url") if name in given}
     if own.get("url"):
         if given["positional_model"] or given["config"] or keys or len(given) > 3:
             raise ConfigError("With --url the server has its own model and flags; give only the two files")
-        return command, own | {"key": secret("api_key")}
-    return command, own | {"config": read_config(given, keys, f"greenroom {command} MODEL")}
+        return command, own | {"key": client_key("api_key")}
+    return command, own | {"config": read_config(given, keys, command)}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from setproctitle import setproctitle
 from greenroom.actors.run_directory import run_directory
 from greenroom.actors.supervisor import Supervisor
 from greenroom.actors.units import Door
-from greenroom.config import EngineConfig
+from greenroom.config import EngineConfig, ServerConfig
 from greenroom.errors import GreenroomError
 from greenroom.logs import start_logging
 from greenroom.messages import Role
@@ -40,8 +41,10 @@ def run_pool(
     setproctitle("greenroom: supervisor")  # which also takes keys off the command line
     start_logging("supervisor", config.log_level)
     status = 0
+    socket = config.uds if doors and isinstance(config, ServerConfig) else None
     try:
-        with run_directory() as directory:
+        with run_directory(socket) as directory:
+            tempfile.tempdir = directory  # the fork server's socket goes there too
             uvloop.run(supervise(directory))
     except GreenroomError as error:
         report(error)

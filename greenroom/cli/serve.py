@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from pathlib import Path
 
 import msgspec
 
@@ -30,11 +29,7 @@ def serve(config: ServerConfig) -> None:
         )
 
     async def run(supervisor: Supervisor, directory: str) -> None:
-        try:
-            await supervisor.run(announce)
-        finally:
-            if config.uds and doors:
-                Path(config.uds).unlink(missing_ok=True)
+        await supervisor.run(announce)
 
     def report(error: GreenroomError) -> None:
         print(f"greenroom: error: {error}", file=sys.stderr, flush=True)

@@ -52,7 +52,8 @@ class LLM:
     """Runs a model on the same actors as `greenroom serve`, whose engine flags are its keywords."""
 
     def __init__(self, model: Any, **settings: Any) -> None:
-        self._config = EngineConfig.of({"model": model, **settings})
+        # Unlike a server, a script gives the same results each time, unless it passes `seed=None`.
+        self._config = EngineConfig.of({"model": model, "seed": 0, **settings})
         self._engine = EmbeddedEngine(self._config)
         self._frontend, self._close = self._engine.frontend, weakref.finalize(self, self._engine.close)
         self._request_ids = itertools.count()
@@ -186,7 +187,8 @@ class LLM:
             metrics = RequestMetrics(generation.arrived_at, first.first_token_at, generation.woken_at)
             outputs = [CompletionOutput.of(delta, tokenizer) for delta in deltas]
             scores = prompt_logprobs_of(deltas[0], tokenizer)
-            return RequestOutput("", None, first.prompt.tokens, outputs, first.cached_tokens, metrics, scores)
+            tokens = list(first.prompt.tokens)
+            return RequestOutput("", None, tokens, outputs, first.cached_tokens, metrics, scores)
 
         outputs = self._run([request for _, request in jobs], output_of, "Generating", show)
         for output, (text, _) in zip(outputs, jobs, strict=True):

@@ -1,10 +1,11 @@
-"""The two ways in which uvicorn is changed."""
+"""The three ways in which uvicorn is changed."""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -15,10 +16,61 @@ class SignalFreeServer(uvicorn.Server):
         yield
 
 
+class UpgradeDecliningProtocol(HttpToolsProtocol):
+    """Answers a request with `Upgrade: h2c` over HTTP/1.1. Java's client sends that header by default.
+
+    httptools skips the body of a request that asks for an upgrade. So such a request is held back, and parsed again
+    without the header.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.held_head = b""
+        self.parser = ReparsingParser(self)  # type: ignore[assignment]
+
+    def on_headers_complete(self) -> None:
+        if not (self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
+            super().on_headers_complete()
+            return
+        first_line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        self.held_head = b"\r\n".join([first_line, *headers, b"", b""])
+
+    def on_message_complete(self) -> None:
+        if not self.held_head:
+            super().on_message_complete()
+
+
+class ReparsingParser:
+    """httptools' parser, which starts over with the head that its protocol has held back."""
+
+    def __init__(self, protocol: UpgradeDecliningProtocol) -> None:
+        self._protocol = protocol
+        self._parser = protocol.parser
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def feed_data(self, data: bytes | memoryview) -> None:
+        while data:
+            try:
+                self._parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self._protocol.held_head:  # CONNECT
+                    raise
+                data = memoryview(data)[upgrade.args[0] :]
+            head, self._protocol.held_head = self._protocol.held_head, b""
+            # A new parser, since after `Connection: close` the old one reads no further.
+            self._parser = httptools.HttpRequestParser(self._protocol)
+            self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+            self._parser.feed_data(head)
+
+
 def protocol_with_deadline(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn would wait for a request's headers for ever."""
 
-    class Protocol(HttpToolsProtocol):
+    class Protocol(UpgradeDecliningProtocol):
         _deadline: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,10 @@ def line(name, **body):
 
 def results_in(path):
     return [json.loads(one) for one in path.read_text().splitlines()]
+
+
+def texts_of(result):
+    return [choice["text"] for choice in result["response"]["body"]["choices"]]
 
 
 def test_the_start_ends_with_a_request_that_works(smol_server):
@@ -84,17 +90,26 @@ def test_each_line_of_a_batch_gets_its_own_result_or_error(smol_server, tmp_path
     assert "is no result of this input" in run(*command[:-1], source).stderr and source.read_text() == line(3)
 
 
-def test_a_batch_that_is_killed_resumes_without_losing_or_repeating_a_line(tiny_model, tmp_path):
+def test_a_batch_that_is_killed_resumes_without_losing_a_line_or_repeating_a_sample(tiny_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text(
-        "\n".join(line(number, model="m", max_tokens=40, ignore_eos=True, temperature=1) for number in range(300))
-    )
-    command = "run-batch", tiny_model, "-i", source, "-o", target, "--max-num-seqs", "2", "--served-model-name", "m"
-    with subprocess.Popen([*COMMAND, *map(str, command)]) as first:
-        wait_for(lambda: target.exists() and target.read_text().count("\n") > 3)
-        first.send_signal(signal.SIGKILL)
+    sampled = {"model": "m", "max_tokens": 20, "ignore_eos": True, "temperature": 1}
+    prompts = ["Hi", "Hi", ["Hi", "Hi"]] * 40
+    source.write_text("\n".join(line(number, prompt=prompt, **sampled) for number, prompt in enumerate(prompts)))
+    flags = "--max-num-seqs", "2", "--served-model-name", "m", "--seed", "7"
+    command = "run-batch", tiny_model, "-i", source, "-o", target, *flags
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for sockets
+        with subprocess.Popen([*COMMAND, *map(str, command)], env=os.environ | {"TMPDIR": folder}) as first:
+            wait_for(lambda: target.exists() and target.read_text().count("\n") > 6)
+            assert len(list(Path(folder).glob("greenroom*"))) == 2
+            first.send_signal(signal.SIGKILL)
+        wait_for(lambda: not list(Path(folder).glob("greenroom*")), 60)
     *kept, cut = target.read_text().splitlines()
+    again = next(one for one in kept if len(texts_of(json.loads(one))) == 1)
+    kept.remove(again)
     target.write_text("\n".join([*kept, cut[:50]]))
-    assert f"{len(kept)} of 300 lines have their results" in run(*command).stderr
-    assert [one["custom_id"] for one in results_in(target)] == list(map(str, range(300)))
+    assert f"{len(kept)} of 120 lines have their results" in run(*command).stderr
+    assert [one["custom_id"] for one in results_in(target)] == list(map(str, range(120)))
     assert set(kept) < set(target.read_text().splitlines())
+    texts = [text for result in results_in(target) for text in texts_of(result)]
+    assert len(set(texts)) == len(texts) == 160
+    assert texts_of(json.loads(again))[0] in texts  # a line's answer does not depend on which run made it

@@ -59,6 +59,8 @@ def test_compose_probes_scrapes_and_drains():
     assert_reachable(config, *re.search(r":(\d+)(/\w+)", service["healthcheck"]["test"][-1]).groups())
     (job,) = documents("prometheus.yaml")[0]["scrape_configs"]
     assert_reachable(config, job["static_configs"][0]["targets"][0].removeprefix("greenroom:"), job["metrics_path"])
+    assert config.allowed_hosts == ["greenroom"]
+    assert all("=" not in name for name in service["environment"])  # `KEY=${KEY}` would pass an unset key as blank
     assert int(service["stop_grace_period"].removesuffix("s")) >= config.shutdown_timeout + EXIT_SECONDS
 
 

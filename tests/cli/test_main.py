@@ -122,7 +122,7 @@ def test_a_config_file_is_the_same_as_its_flags_and_yields_to_them(tmp_path, enc
     [
         ("data_parallel_size: 3", "--data-parallel-size is given twice"),
         ("max-num-sqs: 3", "did you mean --max-num-seqs"),
-        ("no-numa-bind: true\t", "write `numa-bind: false`"),
+        ("no-enable-prefix-caching: true\t", "--enable-prefix-caching is given twice"),
         ("port: many", "--port is not valid"),
         ("port: [1]", "--port"),
         ("block-size: 20", "multiple of 16"),

@@ -40,7 +40,7 @@ def server(tiny_model):
 
 def test_every_route_but_the_probes_needs_a_key(server):
     routes = make_app(ServerConfig(model="m", admin_key="k")).routes
-    assert {"/health", "/ready", "/ping", "/version", "/metrics", "/ui"} == OPEN_PATHS and len(routes) > 20
+    assert {"/health", "/ready", "/ping", "/version", "/metrics", "/ui", "/ui/"} == OPEN_PATHS and len(routes) > 20
     for route in routes:
         path, body = route.path_format.format(id="x", name="x"), {} if "GET" not in route.methods else None
         for prefix, headers in (("", {}), ("/llm", {"x-api-key": "wrong"}), ("", {"Authorization": "Bearer "})):
@@ -52,6 +52,15 @@ def test_every_route_but_the_probes_needs_a_key(server):
         == server.call("/status", None, {"x-api-key": "key-of-admin"})[0]
         == 200
     )
+
+
+def test_a_wrong_key_is_told_from_a_missing_one(server):
+    def message(path, body, headers):
+        return server.call(path, body, headers)[1]["error"]["message"]
+
+    assert "needs an API key, as `Authorization: Bearer" in message("/status", None, {"Authorization": "key-of-a"})
+    assert "The API key is wrong" in message("/status", None, {"x-api-key": "key-of-c"})
+    assert "The admin key is wrong" in message("/admin/restart", {}, A)
 
 
 def test_the_clients_send_their_keys(server):

@@ -135,7 +135,6 @@ def test_bad_messages_are_named(server, messages):
         b"[]",
         b"{}",
         b'{"prompt":"\xff"}',
-        b'{"prompt":"\\ud800"}',
         b'{"a":' + b"[" * 100_000,
         b'{"prompt":"a","b":' + b"[" * 64 + b"]" * 64 + b"}",
         b'{"prompt":"a","c":[' + b"[]," * 300_000 + b"0]}",
