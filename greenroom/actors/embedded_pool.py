@@ -13,7 +13,7 @@ from greenroom.messages import LastWords, Started
 
 
 class EmbeddedPool:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, environment: dict[str, str] | None = None) -> None:
         self.pipe, theirs = Pipe()
         with theirs:
             # A fresh interpreter: a fork server's children would import the user's script. Its own session
@@ -21,6 +21,7 @@ class EmbeddedPool:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "greenroom.cli.embedded", str(theirs.fileno()), type(config).__name__],
                 stdin=subprocess.DEVNULL,
+                env=environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

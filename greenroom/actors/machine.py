@@ -52,6 +52,12 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(rooms))
 
 
+def count_oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for lack of memory, the machine's or a cgroup's, since it booted."""
+    counters = dict(line.split() for line in _read(root / "proc/vmstat").splitlines())
+    return int(counters.get("oom_kill", 0))
+
+
 def allow_most_files() -> None:
     """Each connection takes one."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -16,10 +16,16 @@ from greenroom.errors import ConfigError, GreenroomError
 from greenroom.logs import log
 from greenroom.messages import LastWords
 
+# The beginnings of the variables that say where models and KV blocks come from. Ray's nodes get the head's.
+SHARED_VARIABLES = "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_OFFLINE", "MOONCAKE_CONFIG_PATH"
 
-def run_node(settings: dict[str, Any]) -> tuple[str, str]:
-    """Ray's task. Returns why the node ended, and the kind of that."""
-    pool = EmbeddedPool(EngineConfig.of(settings))
+
+def run_node(settings: dict[str, Any], head_variables: dict[str, str]) -> tuple[str, str]:
+    """Ray's task. Returns why the node ended, and the kind of that.
+
+    The variables are an argument because Ray logs a `runtime_env`, and they may hold a token. The node's own win.
+    """
+    pool = EmbeddedPool(EngineConfig.of(settings), head_variables | dict(os.environ))
     while not isinstance(words := pool.read(), LastWords):
         pass
     pool.stop()
@@ -89,10 +95,11 @@ class Placer(Actor):
     async def _keep(self, task: Any, settings: dict[str, Any]) -> str:
         """Returns why the rank was given up."""
         policy, title = RestartPolicy(self.config.max_restarts), f"rank {settings['data_parallel_start_rank']}"
+        variables = {name: value for name, value in os.environ.items() if name.startswith(SHARED_VARIABLES)}
         while True:
             started = self.loop.time()
             try:
-                reason, kind = await task.remote(settings)
+                reason, kind = await task.remote(settings, variables)
             except Exception as error:  # as from a node without Greenroom, which must not end the other ranks
                 reason, kind = str(error).strip().splitlines()[-1], "crash"
             if kind == "config" and self.roster.phase == "starting":

@@ -29,6 +29,7 @@ import uvloop
 from setproctitle import setproctitle
 
 from greenroom.actors.base import Context
+from greenroom.actors.machine import count_oom_kills
 from greenroom.errors import GreenroomError
 from greenroom.logs import log, start_logging
 from greenroom.messages import LastWords
@@ -49,6 +50,7 @@ CHILD_ENVIRONMENT = {
 class Death(NamedTuple):
     reason: str
     kind: Literal["config", "peer", "crash", "killed", "done"]
+    from_outside: bool = False  # it was killed, and neither by its supervisor nor for lack of memory
 
 
 class Launcher:
@@ -86,6 +88,7 @@ class Child:
         self.pid: int = process.pid
         self._process, self._lifeline, self._thread = process, lifeline, thread
         self._verdict: Death | None = None
+        self._oom_kills = count_oom_kills()
         self.death = asyncio.ensure_future(self._watch())
 
     def kill(self, verdict: Death | None = None) -> None:
@@ -125,7 +128,10 @@ class Child:
         if self._verdict:
             return self._verdict
         if code in (None, STATUS_LOST, -signal.SIGKILL):
-            return Death("killed by SIGKILL" if code == -signal.SIGKILL else "killed", "killed")
+            reason = "killed by SIGKILL" if code == -signal.SIGKILL else "killed"
+            if count_oom_kills() > self._oom_kills:  # the kernel's count does not say whom it killed
+                return Death(f"{reason}, perhaps for lack of memory", "killed")
+            return Death(reason, "killed", from_outside=True)
         if code < 0:
             return Death(f"killed by {signal.Signals(-code).name}", "crash")
         return Death(f"exited with status {code}", "crash" if code else "done")

@@ -12,18 +12,21 @@ class Failure(NamedTuple):
 
 
 class RestartPolicy:
-    """Counts failures in a row: deaths while starting, and crashes within a minute of starting."""
+    """Counts failures in a row: starts that fail, and crashes within a minute of starting."""
 
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._failures: list[Failure] = []
 
-    def delay_after(self, ready_seconds: float | None, crashed: bool, blamed: frozenset[int]) -> float | None:
-        """Seconds to wait, or None to give up. `ready_seconds` is None if it never became ready."""
+    def delay_after(self, ready_seconds: float | None, failed: bool, blamed: frozenset[int]) -> float | None:
+        """Seconds to wait, or None to give up. `ready_seconds` is None if it never became ready.
+
+        A death that was not the actor's own failure, such as a kill from outside, is not counted.
+        """
         if ready_seconds is not None:
             stable = ready_seconds > STABLE_SECONDS
             self._failures = [failure for failure in self._failures if failure.was_ready and not stable]
-        if crashed or ready_seconds is None:
+        if failed:
             self._failures.append(Failure(ready_seconds is not None, blamed))
         count = len(self._failures)
         if count > self._max_restarts or self._max_restarts == 0:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from greenroom.actors.base import SUPERVISOR, TICK_SECONDS
 from greenroom.actors.blame import FatalStep
 from greenroom.actors.board import Board
+from greenroom.actors.history import History
 from greenroom.actors.machine import allow_most_files, read_topology
 from greenroom.actors.mailbox import Mailbox
 from greenroom.actors.network import Network
@@ -63,6 +64,7 @@ class Supervisor:
         self._store = new_segment("kv", config.host_store_bytes) if config.kv_offloading_size else None
         self._weights = defaultdict[tuple[int, Seat], Descriptor](lambda: new_segment("weights"))
         self._board = Board.create(len(doors))
+        self._history = History(self._board.events)
         self._nodes: Nodes | None = None
         self._model: ModelInfo | None = None
         self._units: dict[Unit, asyncio.Task[None]] = {}
@@ -336,7 +338,9 @@ class Supervisor:
 
     def announce(self) -> None:
         self._change.set()
-        self.broadcast(self._roster())
+        roster = self._roster()
+        self._history.observe(roster)
+        self.broadcast(roster)
         if self._nodes:
             self._nodes.publish()
 

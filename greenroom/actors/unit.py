@@ -140,7 +140,8 @@ class Unit(ABC):
                     self._become("down")
                     return
                 self.last_death = death.reason if death.kind == "config" else f"{who} died: {death.reason}"
-                delay = self.policy.delay_after(ready_at and now - ready_at, crashed, blamed)
+                failed = crashed or (ready_at is None and not death.from_outside)
+                delay = self.policy.delay_after(ready_at and now - ready_at, failed, blamed)
                 if delay is None or (death.kind == "config" and not self.restarts):
                     self._become("down")
                     raise (ConfigError if death.kind == "config" else GreenroomError)(self.last_death)

@@ -5,6 +5,7 @@ gets a buffer of its own, and each block carries a checksum of its key and bytes
 """
 
 import importlib
+import json
 import os
 import socket
 import subprocess
@@ -16,7 +17,7 @@ import msgspec
 import numpy as np
 
 from greenroom.config import KVTransfer
-from greenroom.errors import ConfigError
+from greenroom.errors import ConfigError, decode_json
 from greenroom.stores.interface import Store
 
 CHECKSUM_BYTES = 8
@@ -28,7 +29,17 @@ from mooncake.store import MooncakeDistributedStore
 os._exit(MooncakeDistributedStore().setup(*json.loads(sys.argv[1])) != 0)
 """
 
-Size = Annotated[int, msgspec.Meta(ge=0)] | Annotated[str, msgspec.Meta(pattern=r"(?i)^\d+(\.\d+)? ?[KMGT]?B$")]
+Size = Annotated[int, msgspec.Meta(ge=0)] | Annotated[str, msgspec.Meta(pattern=r"(?i)^\d+(\.\d+)? ?([KMGT]?B)?$")]
+# Keys of vLLM's and Mooncake's own files, for features that are missing here, with the values that leave them off.
+OFF_VALUES: dict[str, list[Any]] = {
+    "enable_offload": [False],
+    "enable_ssd_offload": [False],
+    "enable_client_http_server": [False],
+    "preferred_segment": [False, ""],
+    "prefer_alloc_in_same_node": [False],
+    "standalone_storage": [False],
+    "tenant_id": ["default", ""],
+}
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,23 +49,39 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
     device_name: str = ""
     local_hostname: str = ""  # unset, the address from which the master is reached
     global_segment_size: Size = 0  # what each worker lends, and takes with it when it dies
-    # These two are in vLLM's files, and change nothing here.
+    cache_prefix: str = ""  # servers share blocks only if this is the same
+    save_decode_cache: bool = False  # a server that saves blocks always saves those of outputs too
+    # The rest are in vLLM's or Mooncake's files, and change nothing here.
     mode: Literal["embedded", "standalone-store"] = "embedded"
     local_buffer_size: Size = 0
+    load_async: bool = True
+    lookup_async: bool = True
+    lookup_rpc_port: int | str = 0
+    ssd_offload_path: str = ""
+    client_http_port: int = 0
 
     @property
     def lent_bytes(self) -> int:
         if isinstance(size := self.global_segment_size, int):
             return size
         number = size.upper().rstrip("KMGTB")
-        return int(float(number) * 1024 ** "BKMGT".index(size.upper()[len(number)]))
+        unit = size.upper().removeprefix(number) or "B"
+        return int(float(number) * 1024 ** "BKMGT".index(unit[0]))
 
 
 def read_settings(transfer: KVTransfer) -> Settings:
     path = os.environ.get("MOONCAKE_CONFIG_PATH")
     try:
-        given = msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=dict[str, Any]) if path else {}
-        return msgspec.convert(given | transfer.kv_connector_extra_config, Settings)
+        filed = decode_json(Path(path).read_text("utf-8-sig"), dict[str, Any]) if path else {}
+        given = filed | transfer.kv_connector_extra_config
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, values in OFF_VALUES.items():
+            if given.pop(name, values[0]) not in values:
+                raise ValueError(f"`{name}` is not supported; leave it out, or set it to {json.dumps(values[0])}")
+        settings = msgspec.convert(given, Settings)
+        if settings.save_decode_cache and transfer.kv_role == "kv_consumer":
+            raise ValueError("`save_decode_cache` needs the kv_role kv_both, since a kv_consumer saves nothing")
+        return settings
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise ConfigError(f"kv_connector_extra_config{f' or {path}' if path else ''}: {error}") from None
 
@@ -126,7 +153,8 @@ class MooncakeStore(Store):
         return client
 
     def _keys(self, group: int, hashes: list[bytes]) -> list[str]:
-        return [f"greenroom-{self._namespace}-{group}-{block_hash.hex()}" for block_hash in hashes]
+        prefix = f"{self._settings.cache_prefix}greenroom-{self._namespace}-{group}"
+        return [f"{prefix}-{block_hash.hex()}" for block_hash in hashes]
 
     def _records(self, rows: np.ndarray) -> np.ndarray:
         return self._buffer[: rows.size + len(rows) * CHECKSUM_BYTES].reshape(len(rows), -1)

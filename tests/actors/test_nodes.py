@@ -3,12 +3,15 @@
 import functools
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import psutil
@@ -178,8 +181,26 @@ def test_nodes_behind_a_load_balancer_serve_their_own_ranks_and_stand_in_for_eac
     wait_for(lambda: ports.call("/readyz")[0] == 200)
 
 
+@contextmanager
+def absent_hub(host):
+    """It notes who calls, and with what token. Its 503 sends the hub's client to its cache."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            hub.callers.add((self.client_address[0], self.headers["Authorization"]))
+            self.send_error(503)
+
+    with HTTPServer((host.address, 0), Handler) as hub:
+        hub.callers, hub.url = set(), f"http://{host.address}:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
 @on_first_host
-def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
+def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start, tiny_model, tmp_path, monkeypatch):
     def ray_node(host, *flags):
         words = "--node-ip-address", lan[host].address, "--object-store-memory", "80000000", "--disable-usage-stats"
         command = [*lan[host].prefix, Path(sys.executable).with_name("ray"), "start", *words, *flags]
@@ -187,6 +208,8 @@ def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
         assert done.returncode == 0, done.stdout + done.stderr
 
     pytest.importorskip("ray")
+    for name in [name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     address = f"{lan[0].address}:6379"
     environment = {
         "RAY_AUTH_MODE": "token",
@@ -196,10 +219,18 @@ def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
         "RAY_health_check_timeout_ms": "2000",
         "PYTHONPATH": str(Path(__file__).parents[2]),
     }
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+    token = f"hf_{secrets.token_hex(16)}"
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder, absent_hub(lan[0]) as hub:
+        # Only the head is told of the cache that has the model, of the hub and of the token.
+        cache = tmp_path / "hub/models--org--tiny"
+        shutil.copytree(tiny_model, cache / "snapshots" / ("a" * 40))
+        (cache / "refs").mkdir()
+        (cache / "refs/main").write_text("a" * 40)
+        own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "HF_TOKEN": token, "RAY_ADDRESS": address}
         ray_node(0, "--head", "--include-dashboard=false", "--num-cpus=1", f"--temp-dir={folder}")
         ray_node(1, f"--address={address}", "--num-cpus=1")
-        head = start(0, "-dpb", "ray", "-tp", "2", "-asc", "1", RAY_ADDRESS=address, **environment).wait_until_serving()
+        head = start(0, "-dpb", "ray", "-tp", "2", "-asc", "1", model="org/tiny", **own, **environment)
+        head.wait_until_serving()
         wait_for(lambda: [state(head, rank) for rank in (0, 1)] == ["ready"] * 2)
         (rank,) = (rank for rank in (0, 1) if head.actors()["engine", rank]["node"].startswith(lan[1].address))
         request = LONG | {"max_tokens": 400}
@@ -212,12 +243,15 @@ def test_ray_places_ranks_and_places_them_again_when_a_node_is_lost(lan, start):
         worker = psutil.Process(head.actors()["worker", rank]["pid"])
         head.process.kill()
         wait_for(lambda: not is_running(worker))
+        assert {(host.address, f"Bearer {token}") for host in lan} <= hub.callers
+        logs = [path.read_text(errors="replace") for path in Path(folder).rglob("logs/**/*") if path.is_file()]
+        assert logs and not any(token in text for text in [head.log, *logs])
 
 
 def test_nodes_draw_different_seeds():
     def first_seed(rank):
         settings = {"model": "m", "data_parallel_size": 2, "data_parallel_key": "k" * 16, "data_parallel_rank": rank}
-        return seed_source(ServerConfig.of(settings), f"api-0.3@{secrets.token_hex(3)}").random()
+        return seed_source(ServerConfig.of(settings | {"seed": 0}), f"api-0.3@{secrets.token_hex(3)}").random()
 
     assert first_seed(0) == first_seed(0) != first_seed(1)
 

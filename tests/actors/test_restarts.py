@@ -14,6 +14,11 @@ def test_kills_from_outside_and_rare_crashes_never_add_up():
         assert policy.delay_after(ready_seconds, crashed, NONE) is not None
 
 
+def test_kills_from_outside_during_starts_never_add_up():
+    policy = RestartPolicy(2)
+    assert [policy.delay_after(None, False, NONE) for _ in range(20)] == [0] * 20
+
+
 def test_deaths_that_a_request_caused_are_forgiven():
     policy = RestartPolicy(1)
     for culprit in range(5):

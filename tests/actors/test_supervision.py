@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
@@ -134,6 +135,33 @@ def test_a_worker_that_is_stopped_as_it_starts_is_replaced(server, broken):
         plant_stalls(broken, {})
     server.wait_until_back("worker", 0, stopped)
     assert f"worker 0 (pid {stopped}) died: frozen: stopped by a signal" in server.log
+
+
+def test_a_rank_recovers_however_often_it_is_killed_as_it_starts(server, broken):
+    plant_stalls(broken, {"worker-0": FOR_EVER})
+    try:
+        for _ in range(7):
+            killed = server.signal("worker", 0, signal.SIGKILL)
+            wait_for(lambda: server.actors()["worker", 0]["pid"] not in (killed, None), 60)  # noqa: B023 (called at once)
+    finally:
+        plant_stalls(broken, {})
+    server.wait_until_back("worker", 0, server.signal("worker", 0, signal.SIGKILL))
+    assert server.complete(0, prompt="Hi")["choices"]
+
+
+def test_a_kill_for_lack_of_memory_is_not_taken_for_one_from_outside(monkeypatch):
+    async def death_with(oom_kills):
+        monkeypatch.setattr("greenroom.actors.process.count_oom_kills", iter(oom_kills).__next__)
+        ours, theirs = socket.socketpair()
+        (process := multiprocessing.get_context("spawn").Process(target=time.sleep, args=[600])).start()
+        with theirs, ThreadPoolExecutor(1) as thread:
+            child = Child(process, ours, thread)
+            process.kill()
+            theirs.close()
+            return await child.death
+
+    assert uvloop.run(death_with([4, 4])) == Death("killed by SIGKILL", "killed", from_outside=True)
+    assert uvloop.run(death_with([4, 5])) == Death("killed by SIGKILL, perhaps for lack of memory", "killed")
 
 
 @pytest.mark.parametrize(
@@ -302,11 +330,14 @@ def files_held_by(process):
 @pytest.mark.parametrize("when", ["importing", "serving", "after the fork server died"])
 def test_nothing_survives_the_supervisor(tiny_model, when):
     with contextlib.ExitStack() as stack:
-        server = LiveServer(tiny_model)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # short enough for sockets
+        server = LiveServer(tiny_model, env=os.environ | {"TMPDIR": str(folder)})
         stack.push(server)
         tree = wait_for(lambda: len(server.tree()) > 2 and server.tree())
         if when != "importing":
             tree = server.wait_until_serving().tree()
+            assert server.call("/v1/responses", {"input": "private", "max_output_tokens": 1})[0] == 200
+            assert list(folder.glob("*/responses/*"))
             if when == "after the fork server died":
                 psutil.Process(server.actors()["worker", 0]["pid"]).parent().kill()
                 server.wait_until_back("worker", 0, server.signal("worker", 0, signal.SIGKILL))
@@ -316,6 +347,7 @@ def test_nothing_survives_the_supervisor(tiny_model, when):
         held = {path for process in tree for path in files_held_by(process)}
         server.process.kill()
         wait_for(lambda: not any(map(is_running, tree)))
+        assert not list(folder.glob("greenroom*"))
     assert held and not [path for path in held if path.startswith("/dev/shm/")]
 
 
