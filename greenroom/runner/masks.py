@@ -3,16 +3,16 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import cached_property
+from concurrent.futures import Future
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 
 from greenroom.messages import Admission, ModelInfo
 from greenroom.models.hub import load_tokenizer
-from greenroom.runner.grammars import Grammars, setup_of
+from greenroom.runner.grammars import SLOWEST_GRADE, Grammars, consume, grade_of, setup_of, traits_of
+from greenroom.runner.lanes import Job, Lane
 from greenroom.runner.slots import int32s
 
 SLOW_SECONDS = 0.0005
@@ -31,19 +31,31 @@ class Bits(NamedTuple):
 class Matcher:
     """A sequence's place in its grammar. What takes long is done in a thread, without the GIL, while steps go on."""
 
-    def __init__(self, start: Callable[[], LLMatcher], compiler: Executor, slow_lane: Executor) -> None:
-        def begin() -> None:
-            self._matcher = start()
-            self._compute()
-
+    def __init__(self, grammar: str, output: list[int], grammars: Callable[[], Grammars], lanes: list[Lane]) -> None:
+        """`output` is the sequence's own list, which has each token before `take` is told of it."""
+        self._grammar, self._output, self._grammars, self._lanes = grammar, output, grammars, lanes
+        self._compile_grade = traits_of(grammar).grade
         self._bits: np.ndarray | None = None
-        self._slow, self._slow_lane = False, slow_lane
-        self.pending = compiler.submit(begin)
+        self._slow = self._costly = False
+        self._job = Job(lanes[self._compile_grade], grammar, self._begin)
+
+    @property
+    def pending(self) -> Future[None]:
+        """Done once the next mask is ready. A mask that is likely to be quick is made here and now."""
+        future = self._job.ask()
+        if self._bits is None and future.done() and not future.cancelled() and not future.exception():
+            if self._compiled.mask_grade:
+                self._advance_later([])
+            else:
+                self._compute()
+                if self._lexer_failed():
+                    self._job = Job(self._lanes[self._compile_grade], self._grammar, self._begin_anew)
+        return self._job.future
 
     def bits(self) -> np.ndarray:
-        """Only once `pending` is done."""
         self.pending.result()
-        return self._compute() if self._bits is None else self._bits
+        assert self._bits is not None
+        return self._bits
 
     def along(self, draft: list[int]) -> Iterator[np.ndarray]:
         """The bits now, and after each token, for as long as they come quickly."""
@@ -62,18 +74,49 @@ class Matcher:
                 return
 
     def take(self, token: int) -> str:
-        if not self._matcher.consume_token(token):
+        # Taking a token costs far less than its mask did. But it holds the GIL, so after a costly mask it is put off.
+        put_off = [token] if self._costly else []
+        had_no_mask = self._bits is not None and self._matcher.is_error()
+        if had_no_mask or not (put_off or self._matcher.consume_token(token) or self._lexer_failed()):
             return f"The output's structure could not be kept: {self._matcher.get_error()[:300]}"
         self._bits = None
         if self._slow:
-            self.pending = self._slow_lane.submit(self._compute)  # type: ignore[arg-type]
+            self._advance_later(put_off)
         return ""
 
-    def _compute(self) -> np.ndarray:
+    def _begin(self) -> None:
+        self._compiled = self._grammars().cached(self._grammar, self._compile_grade)
+        self._start = self._compiled.start
+        self._matcher = self._start.deep_copy()
+        self._advance(self._output)
+
+    def _begin_anew(self) -> None:
+        self._compiled.renew(self._start)
+        self._start = self._compiled.start
+        self._matcher = self._start.deep_copy()
+        consume(self._matcher, self._output)
+        self._compute()
+
+    def _advance_later(self, tokens: list[int]) -> None:
+        self._job = Job(self._lanes[self._compiled.mask_grade], self._grammar, partial(self._advance, tokens))
+
+    def _advance(self, tokens: list[int]) -> None:
+        consume(self._matcher, tokens)
+        self._compute()
+        if self._lexer_failed():
+            self._begin_anew()
+
+    def _compute(self) -> None:
         started = time.thread_time()
         self._bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        self._slow = time.thread_time() - started > SLOW_SECONDS
-        return self._bits
+        seconds = time.thread_time() - started
+        self._compiled.mask_grade = max(self._compiled.mask_grade, grade_of(seconds))
+        self._costly = self._compiled.mask_grade > 0
+        self._slow = self._costly or seconds > SLOW_SECONDS
+
+    def _lexer_failed(self) -> bool:
+        """That may be the doing of other sequences, or of tokens not taken, so an empty lexer is worth a try."""
+        return self._matcher.get_error().startswith("lexer error")
 
 
 class Mask:
@@ -123,7 +166,7 @@ class Mask:
 class MaskMaker:
     def __init__(self, info: ModelInfo) -> None:
         self._info, self._words = info, -(-info.vocab_size // 32)
-        self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._lanes = [Lane() for _ in range(SLOWEST_GRADE + 1)]
 
     def make(self, admission: Admission) -> Mask | None:
         guide, ids = admission.guide, admission.params.allowed_token_ids
@@ -135,7 +178,7 @@ class MaskMaker:
         )
         matcher = None
         if guide and guide.grammar:
-            matcher = Matcher(lambda: self._grammars.matcher_after(guide.grammar, output), *self._threads)
+            matcher = Matcher(guide.grammar, output, lambda: self._grammars, self._lanes)
         allowed = None
         if ids or words:
             allowed = ~_bits((word[0] for word in words if len(word) == 1), self._words)

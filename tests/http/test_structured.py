@@ -6,16 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pydantic
 import pytest
-import uvloop
 from transformers import AutoTokenizer
 
-from greenroom.errors import RequestError
-from greenroom.frontend.formats import Structure, structure_grammar
-from greenroom.frontend.vetting import Vetter
 from tests.actors.faulty_server import PACED
 from tests.actors.test_supervision import faulty
 from tests.http.sdks import sdk_clients
-from tests.models_for_tests import SMOL, SMOL_VOCAB
+from tests.models_for_tests import SMOL
 from tools.live_server import LiveServer, joined
 
 ASK = [{"role": "user", "content": "Describe France."}]
@@ -91,29 +87,25 @@ def test_a_bad_structure_is_refused(smol_server, fields):
     assert (status, reply["error"]["param"]) == (400, next(iter(fields)))
 
 
-def test_a_grammar_that_takes_too_long_is_killed_and_the_next_is_vetted():
-    async def run():
-        backend = AutoTokenizer.from_pretrained(SMOL).backend_tokenizer
-        vetter = Vetter(lambda: (backend.to_str(), SMOL_VOCAB, [2]), cpu_seconds=0.05)
-        schema = {"properties": {f"key{i}": {"type": "string", "maxLength": 9 + i} for i in range(30000)}}
-        with pytest.raises(RequestError, match="too complex to compile"):
-            await vetter.check(structure_grammar(Structure("json", schema)), "schema")
-        await vetter.check(structure_grammar(Structure("regex", "a")), "regex")
-        vetter.close()
-
-    uvloop.run(run())
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_reply_goes_on_past_many_optional_properties_and_wide_bounds(smol_server, strict):
+    number = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    flags = {f"flag{n}": {"type": "boolean"} for n in range(600)}
+    schema = {"type": "object", "properties": {"n": number} | flags, "required": ["n"], "propertyNames": True}
+    form = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+    (choice,) = smol_server.complete(prompt="A number:", temperature=0, max_tokens=16, response_format=form)["choices"]
+    assert re.match(r'\{\s*"n"\s*:\s*-?\d+\s*[,}]', choice["text"])
 
 
-def test_a_grammar_is_not_blamed_for_a_kill_from_outside():
-    async def run():
-        backend = AutoTokenizer.from_pretrained(SMOL).backend_tokenizer
-        vetter = Vetter(lambda: (backend.to_str(), SMOL_VOCAB, [2]))
-        await vetter.check(structure_grammar(Structure("regex", "a")), "regex")
-        vetter._process.kill()
-        assert await vetter.check(grammar := structure_grammar(Structure("regex", "b")), "regex") == grammar
-        vetter.close()
-
-    uvloop.run(run())
+def test_a_refusal_names_the_field_the_keyword_and_the_place(smol_server):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    form = {"type": "json_schema", "name": "tags", "schema": schema, "strict": True}
+    status, reply = smol_server.call("/v1/responses", {"input": "Hi", "text": {"format": form}})
+    assert status == 400
+    assert re.fullmatch(
+        r"`text(\.format)?` cannot be enforced: `uniqueItems` at #/properties/tags is not supported",
+        reply["error"]["message"],
+    )
 
 
 def test_a_slow_grammar_sits_steps_out_and_its_batch_mates_go_on(tiny_model):

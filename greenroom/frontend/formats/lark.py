@@ -16,7 +16,6 @@ from greenroom.frontend.formats.schemas import Schema, moved
 # Room for indented JSON, but not for a model to write whitespace until its tokens run out.
 JSON_SPACE = r" |\n[ \t]{0,12}"
 GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
-LOOKAROUND = re.compile(r"\(\?<?[=!]")
 MOST_SCHEMA_BYTES = 16 << 20  # a schema may be needed once for each of its parameters
 MOST_LENIENT_BYTES = 4 << 20  # past this, a parameter's references are left out instead
 TOOL_PLACE = "#/$defs/tool"
@@ -29,6 +28,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[str, str] = {}
         self._schema_bytes = 0
+        self._handwritten = False
 
     def rule(self, body: str, lazy: bool = False) -> str:
         """A lazy rule ends at its first match, even if other text could go on."""
@@ -38,11 +38,9 @@ class Lark:
         return self._names.setdefault(("", f"({body})"), f"T{len(self._names)}")
 
     def json(self, schema: Schema, lenient: bool = False) -> str:
-        """If lenient, keywords that llguidance cannot enforce are passed over."""
-        options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
-        return self._subgrammar(
-            "json_schema", (_without_lookarounds(schema) if lenient else schema) | {"x-guidance": options}
-        )
+        """The vetting rewrites the schema for llguidance. If lenient, it leaves out what cannot be enforced."""
+        options = {"whitespace_pattern": JSON_SPACE, "lenient": lenient}
+        return self._subgrammar("json_schema", schema | {"x-guidance": options})
 
     def json_part(self, part: Any, root: Schema, lenient: bool) -> str:
         """JSON that fits `part`, whose references point into `root`."""
@@ -64,6 +62,7 @@ class Lark:
             case "choice", list(choices), _ if choices and all(isinstance(choice, str) for choice in choices):
                 return self.terminal(either(map(literal, choices)))
             case "grammar", str(text), _:
+                self._handwritten = True
                 return self._subgrammar("gbnf" if GBNF_ROOT.search(text) else "lark_grammar", text)
         wanted = {"json": "a JSON schema object", "choice": "a list of one or more strings"}
         raise RequestError(f"`{structure.kind}` must be {wanted.get(structure.kind, 'a string')}")
@@ -72,7 +71,7 @@ class Lark:
         rules = [f"start: {start}", *(f"{name}{options}: {body}" for (options, body), name in self._names.items())]
         grammars = [json.dumps({"lark_grammar": "\n".join(rules)})]
         grammars += [f'{{"name": "{name}", {fields}}}' for fields, name in self._subgrammars.items()]
-        return f'{{"grammars": [{", ".join(grammars)}]}}'
+        return f'{{"grammars": [{", ".join(grammars)}], "handwritten": {json.dumps(self._handwritten)}}}'
 
     def _subgrammar(self, kind: str, source: Any) -> str:
         fields = f'"{kind}": {json.dumps(source, allow_nan=False)}'
@@ -125,15 +124,3 @@ def convert_gbnf(grammar: str) -> str:
     except Exception as error:  # the converter has no type for its errors
         raise RequestError(f"Invalid GBNF grammar: {error}") from None
     return json.dumps(whole)
-
-
-def _without_lookarounds(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_without_lookarounds, schema))
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: value if key in ("const", "enum") else _without_lookarounds(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and LOOKAROUND.search(value))
-    }

@@ -245,7 +245,6 @@ AWKWARD = ['a" | /.*/', "b\nstart: /.*/", "\\", "é😀\x7f", "<[2]>", "", "a"]
         (Structure("regex", ""), [""], ["a"]),
         (Structure("grammar", 'start: r0+\nr0: "a" | "(" start ")"'), ["a(a)"], ["(a"]),
         (Structure("grammar", r'root ::= "\u00e9" [\u0020-\u005D]'), ["é]", "é "], ["éa"]),
-        (Structure("json", {"type": "string", "pattern": "^(?!a)", "format": "path"}, lenient=True), ['"a"'], ["1"]),
         (Structure("grammar", 'root ::= "x" tail\ntail ::= [0-9]+'), ["x12"], ["x"]),
         (Structure("json", {"type": "object"}), ["{}", '{\n    "a": [1, 2]\n}'], ["[]", '{"a":  1}']),
     ],

@@ -1,0 +1,165 @@
+"""Says, with keywords that llguidance has, what those say that it lacks. A keyword with no equivalent stays."""
+
+import itertools
+import json
+import re
+from typing import Any
+
+from greenroom.frontend.formats.schemas import Schema, listed_values
+from greenroom.frontend.json_schema.keywords import DEPENDENCIES, FORMS, type_names
+from greenroom.frontend.json_schema.places import References
+
+# Any other format only annotates, as the specification has it.
+ENFORCED_FORMATS = "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"
+UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
+FORMAT_PATTERNS = {f"uuid{version}": UUID % version for version in range(1, 9)}  # as pydantic names them
+KEY_PATTERNS = {"uuid": UUID % "[1-8]", "date": r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$"} | FORMAT_PATTERNS
+ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "contains", *DEPENDENCIES}
+UNREACHABLE_SIZE = 2**31 - 1  # no reply is so long
+MOST_SET_MEMBERS = 5  # each ordered selection of them is listed
+MOST_DEPENDENCIES = 4  # each doubles the grammar
+
+
+def restate(rules: Schema, references: References) -> None:
+    """Changes `rules`, a schema's well-formed keywords, but none of its parts."""
+    _tuples(rules)
+    _unevaluated(rules)
+    _formats(rules)
+    _negation(rules)
+    _dependencies(rules)
+    if "propertyNames" in rules:
+        _property_names(rules, references.resolved(rules["propertyNames"]))
+    if "uniqueItems" in rules:
+        _unique_items(rules, references.resolved(rules.get("items")))
+    for keyword in ("maxLength", "maxItems", "maxProperties"):
+        if rules.get(keyword, 0) >= UNREACHABLE_SIZE:
+            del rules[keyword]
+    if "if" not in rules or not rules.keys() & {"then", "else"}:
+        for keyword in ("if", "then", "else"):
+            rules.pop(keyword, None)
+
+
+def _tuples(rules: Schema) -> None:
+    """As drafts before 2020 write them."""
+    rest = rules.pop("additionalItems", None)
+    if isinstance(rules.get("items"), list):
+        rules["prefixItems"] = rules.pop("items")
+        if rest is not None:
+            rules["items"] = rest
+
+
+def _unevaluated(rules: Schema) -> None:
+    for keyword, plain in ("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items"):
+        if keyword in rules and (plain in rules or rules[keyword] in (True, {})):
+            del rules[keyword]
+        elif keyword in rules and not rules.keys() & IN_PLACE:
+            rules[plain] = rules.pop(keyword)
+
+
+def _formats(rules: Schema) -> None:
+    name = rules.get("format")
+    if name == "duration" and rules.get("pattern") == ZOD_DURATION:
+        del rules["pattern"]  # all that the format admits matches it
+    if name in FORMAT_PATTERNS:
+        rules.setdefault("pattern", FORMAT_PATTERNS[name])
+    if name not in ENFORCED_FORMATS:
+        rules.pop("format", None)
+
+
+def _negation(rules: Schema) -> None:
+    negated = rules.get("not")
+    if negated is None:
+        return
+    match _rules_in(negated) if isinstance(negated, dict) else negated:
+        case False:
+            pass
+        case dict(parts) if len(parts) > 1:
+            return
+        case {"type": "null" | "boolean" | "string" | "array" | "object" as name}:
+            _add_rule(rules, {"anyOf": [{"type": other} for other in type_names(rules) if other != name]})
+        case {"$ref": str(reference)} if reference.endswith("/OpenAiAnyType"):  # zod 3's name for any value
+            _add_rule(rules, False)
+        case {"required": [str(name)]}:
+            _add_rule(rules, {"type": "object", "properties": {name: False}})
+        case dict(parts) if parts:
+            return
+        case _:  # nothing is left, which is how zod writes `never`
+            _add_rule(rules, False)
+    del rules["not"]
+
+
+def _dependencies(rules: Schema) -> None:
+    if sum(len(rules.get(keyword, ())) for keyword in DEPENDENCIES) > MOST_DEPENDENCIES:
+        return
+    for keyword in DEPENDENCIES:
+        for name, needed in rules.pop(keyword, {}).items():
+            absent = {"properties": {name: False}}
+            _add_rule(rules, {"anyOf": [absent, {"required": needed} if isinstance(needed, list) else needed]})
+
+
+def _property_names(rules: Schema, names: Any) -> None:
+    """zod and pydantic write this for each record and dict."""
+    if names is None or names is False:
+        return
+    names = _rules_in(names) if isinstance(names, dict) else {}
+    if names.pop("type", "string") != "string" or not all(FORMS[key][0](value) for key, value in names.items()):
+        return
+    if pattern := KEY_PATTERNS.get(names.pop("format", "")):
+        names.setdefault("pattern", pattern)
+    if not names:
+        del rules["propertyNames"]
+        return
+    if "patternProperties" in rules:
+        return
+    listed, others = rules.get("properties", {}), rules.get("additionalProperties", True)
+    if names.keys() <= {"enum", "const"}:
+        keys = [key for key in listed_values(names) or () if isinstance(key, str)]
+        rules["properties"] = {key: listed.get(key, others) for key in keys}
+    elif pattern := _key_pattern(names):
+        if listed:  # they would be held to `others` too
+            if others is False and all(_matches(pattern, key) for key in listed):
+                del rules["propertyNames"]
+            return
+        rules["patternProperties"] = {pattern: others}
+    else:
+        return
+    rules["additionalProperties"] = False
+    del rules["propertyNames"]
+
+
+def _key_pattern(names: Schema) -> str | None:
+    if names.keys() == {"pattern"}:
+        return names["pattern"]
+    if not names.keys() <= {"minLength", "maxLength"}:
+        return None
+    most = int(names["maxLength"]) if "maxLength" in names else ""
+    return rf"^[\s\S]{{{int(names.get('minLength', 0))},{most}}}$"
+
+
+def _matches(pattern: str, text: str) -> bool:
+    try:
+        return bool(re.search(pattern, text))
+    except re.error:
+        return False
+
+
+def _unique_items(rules: Schema, items: Any) -> None:
+    if not rules["uniqueItems"] or rules.get("maxItems", 2) < 2 or "array" not in type_names(rules):
+        del rules["uniqueItems"]
+        return
+    members = listed_values(items) if isinstance(items, dict) else None
+    if members is None or len(members) > MOST_SET_MEMBERS or rules.get("type") != "array" or "prefixItems" in rules:
+        return
+    distinct = {json.dumps(member, sort_keys=True): member for member in members}.values()
+    sets = [list(chosen) for size in range(len(distinct) + 1) for chosen in itertools.permutations(distinct, size)]
+    _add_rule(rules, {"enum": sets})
+    del rules["uniqueItems"]
+
+
+def _rules_in(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key in FORMS}
+
+
+def _add_rule(rules: Schema, rule: Schema | bool) -> None:
+    rules["allOf"] = [*rules.get("allOf", ()), rule]
