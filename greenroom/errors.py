@@ -9,7 +9,7 @@ T = TypeVar("T")
 MAX_NESTING = 64
 MAX_BRACKETS, MAX_COMMAS = 250_000, 5_000_000  # decoding holds the GIL, for a time that grows with these
 # An escaped backslash and a whole surrogate pair are matched only to step over them. The group is a lone half.
-SURROGATE_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2}))")
+SURROGATE_ESCAPES = re.compile(rb"\\(?i:\\|ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2}))")
 
 
 class GreenroomError(Exception):

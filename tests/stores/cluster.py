@@ -14,7 +14,7 @@ MASTER = "127.0.0.1:50051"
 
 
 def mooncake_flags(role="kv_both", **extra):
-    extra = {"master_server_address": MASTER} | extra
+    extra = {"master_server_address": MASTER, "enable_offload": False, "cache_prefix": "tests"} | extra
     settings = {"kv_connector": "MooncakeStoreConnector", "kv_role": role, "kv_connector_extra_config": extra}
     return "--kv-transfer-config", json.dumps(settings)
 
