@@ -19,6 +19,9 @@ from greenroom.engine.transfers import Transfers
 from greenroom.engine.waiting import WaitingQueue
 from greenroom.messages import Admission, CacheGroup, Extra, FinishReason, Logprobs, Output, Plan, Result, Submit
 
+MUCH_SHORTER = 4  # times, than what is left of a long prompt
+OVERTAKING_CANDIDATES = 16  # each costs a look into the prefix cache
+
 
 @dataclass(slots=True)
 class Step:
@@ -147,12 +150,34 @@ class Scheduler:
             if index == len(running):
                 return
             sequence = running[index]
+            is_long = len(sequence.tokens) - sequence.computed > step.budget
+            if head and is_long and self._let_one_past(step, index, now):
+                head = self._queue.first(with_adapters)
+                continue
             preemptions = self.preemptions
             if not self._advance(step, sequence) or sequence.alone:
                 return
             if head and self.preemptions > preemptions:  # the queue has changed
                 head = self._queue.first(with_adapters)
             index += 1
+
+    def _let_one_past(self, step: Step, index: int, now: float) -> bool:
+        """Admit a much shorter prompt in front of `running[index]`, which would take this step and more.
+
+        The long one takes twice its time at most. One that shares its prefix is not shorter, and so waits for it.
+        """
+        long = self.running[index]
+        most_tokens = min((len(long.tokens) - long.computed) // MUCH_SHORTER, len(long.tokens) - long.overtaken)
+        for short in self._queue.shortest(OVERTAKING_CANDIDATES):
+            if short.urgency != long.urgency or short.alone:
+                continue
+            if not short.tokens:
+                short.unpack()
+            tokens = len(short.tokens) - self.cache.lookup(short) * self.cache.block_size
+            if tokens <= most_tokens and self._admit(step, short, index, now):
+                long.overtaken += tokens
+                return True
+        return False
 
     def _take_back_a_seat(self) -> None:
         """Preempt one sequence that is over its share, if one that is under its own has no room. It resumes later."""
@@ -185,7 +210,7 @@ class Scheduler:
         return None if blind and drafts else drafts
 
     def _admit(self, step: Step, sequence: Sequence, index: int, now: float) -> bool:
-        """Move the first waiting sequence to `running[index]`, if it can start in this step, or to a transfer."""
+        """Move a waiting sequence to `running[index]`, if it can start in this step, or to a transfer."""
         transfers = self.transfers
         if transfers and transfers.fetching >= max(1, len(self._free_slots)):  # the slots are spoken for
             return False

@@ -31,6 +31,7 @@ class Sequence:
     published: int = 0  # blocks
     stored: list[set[bytes]] | None = None  # by group, what it could load; None until the stores have been asked
     cached_tokens: int = 0
+    overtaken: int = 0  # tokens of other prompts that went past its own
     admitted: float = 0.0
     ended: bool = False
     guesser: Guesser | None = None

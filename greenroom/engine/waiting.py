@@ -87,6 +87,11 @@ class WaitingQueue:
                     heads.append(((turn[0], tenant.seats, tenant.last_admission, turn), request.waiting[0]))
         return [sequence for _, sequence in sorted(heads)]
 
+    def shortest(self, count: int) -> list[Sequence]:
+        """Of each request's next sequence, those with the shortest prompts."""
+        firsts = (request.waiting[0] for request in self._requests.values() if request.turn)
+        return heapq.nsmallest(count, firsts, key=lambda sequence: len(sequence.request.prompt))
+
     def remove(self, head: Sequence) -> None:
         request = self._request_of(head)
         if request.waiting[0] is head:

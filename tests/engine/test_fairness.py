@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.engine.test_scheduler import Rank, full
+from tests.engine.test_scheduler import BLOCK, Rank, full
 
 
 def run(rank, steps):
@@ -95,3 +95,26 @@ def test_only_the_base_models_requests_go_past_one_that_waits_for_an_adapters_sl
     base = rank.add([2], 1)
     rank.finish()
     assert rank.finished == base + holder + blocked + later
+
+
+def test_a_short_prompt_goes_past_long_ones_but_a_twin_waits_for_their_prefix():
+    rank = Rank(full(500), max_num_batched_tokens=32)
+    rank.add([1] * 640, 1, n=2)
+    rank.add([2] * 640, 1)
+    run(rank, 2)
+    short = rank.add([3] * 40, 1)
+    run(rank, 2)
+    assert rank.finished == short
+    rank.finish()
+    assert rank.worker.computed == 640 + BLOCK + 640 + 40
+
+
+def test_short_prompts_at_most_double_a_long_ones_time():
+    rank = Rank(full(500), max_num_batched_tokens=32)
+    (long,) = rank.add([1] * 640, 1)
+    run(rank, 1)
+    for index in range(200):
+        rank.add([index] * 15, 1)
+    run(rank, 2 * 640 // 31)
+    assert long in rank.finished
+    assert len(rank.finished) > 30
