@@ -19,9 +19,9 @@ from greenroom.frontend.json_schema.finishing import finish
 from greenroom.frontend.json_schema.places import SchemaError
 from greenroom.frontend.json_schema.rewriting import Detail
 from greenroom.runner.grammars import Grammars, Setup, grade_of
+from greenroom.runner.lanes import STACK_BYTES
 
 MOST_BYTES = 2 << 30
-STACK_BYTES = 2 << 20  # no more than a worker's thread has, so that what compiles here cannot overflow there
 LONGEST_FAULT = 500
 
 
@@ -93,7 +93,7 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that children leave no zombies
-    threading.stack_size(STACK_BYTES)
+    threading.stack_size(STACK_BYTES // 2)  # so that what compiles here cannot overflow a worker's stack
     control = socket.socket(fileno=0)
     with _next_connection(control) as connection:
         try:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 # A worker is not told when a sequence is aborted. It only stops asking for that sequence's mask.
 FORGOTTEN_SECONDS = 1.0
+STACK_BYTES = 32 << 20  # llguidance recurses once for each property, and the default depends on `ulimit`
 
 
 class Job:
@@ -43,6 +44,9 @@ class Lane:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
+        usual = threading.stack_size(STACK_BYTES)
+        self._thread.submit(int)  # starts it
+        threading.stack_size(usual)
         self._groups: dict[Hashable, deque[Job]] = {}
         self._lock = threading.Lock()
 

@@ -18,6 +18,7 @@ JSON_SPACE = r" |\n[ \t]{0,12}"
 GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 MOST_SCHEMA_BYTES = 16 << 20  # a schema may be needed once for each of its parameters
 MOST_LENIENT_BYTES = 4 << 20  # past this, a parameter's references are left out instead
+MOST_LENIENT_PARAMETERS = 2000  # of all tools together, in formats that need a rule for each
 TOOL_PLACE = "#/$defs/tool"
 
 
@@ -28,6 +29,7 @@ class Lark:
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[str, str] = {}
         self._schema_bytes = 0
+        self._parameter_count = 0
         self._handwritten = False
 
     def rule(self, body: str, lazy: bool = False) -> str:
@@ -50,6 +52,13 @@ class Lark:
         if lenient and self._schema_bytes > MOST_LENIENT_BYTES:
             return self.json({}, lenient)
         return self.json(moved(whole, TOOL_PLACE) | {"$defs": {"tool": moved(root, TOOL_PLACE)}}, lenient)
+
+    def affords(self, parameter_count: int) -> bool:
+        """Whether a lenient tool may have a rule for each parameter. The vetting can loosen schemas, but not rules."""
+        if self._parameter_count + parameter_count > MOST_LENIENT_PARAMETERS:
+            return False
+        self._parameter_count += parameter_count
+        return True
 
     def structure(self, structure: Structure) -> str:
         match structure:

@@ -4,7 +4,7 @@ import itertools
 from enum import IntEnum
 from typing import Any
 
-from greenroom.frontend.formats.schemas import COMBINATIONS, Schema
+from greenroom.frontend.formats.schemas import COMBINATIONS, Schema, type_name
 from greenroom.frontend.json_schema import numbers, patterns, unions
 from greenroom.frontend.json_schema.equivalents import restate
 from greenroom.frontend.json_schema.keywords import (
@@ -91,7 +91,7 @@ class Rewriter:
         joined = self._combinations(rules, source, place, depth)
         if False in joined.get("allOf", ()):
             return False
-        if joined and self._is_implied(own, source):
+        if own.keys() == {"type"} and len(joined) == 1 and self._is_implied(own["type"], joined, source):
             own = {}
         if extra_patterns := own.pop("allOf", None):
             joined["allOf"] = [*joined.get("allOf", ()), *extra_patterns]
@@ -101,14 +101,15 @@ class Rewriter:
         self._places[id(node)] = place, node
         return node
 
-    def _is_implied(self, own: Schema, source: Schema) -> bool:
-        """Whether it is a `type` that a union's or reference's leaves all have. Recursive ones cannot be merged."""
-        combinations = {key: source[key] for key in COMBINATIONS if key in source}
-        if own.keys() != {"type"} or len(combinations) != 1 or self._detail == Detail.OUTLINE:
+    def _is_implied(self, declared: Any, joined: Schema, source: Schema) -> bool:
+        """llguidance would merge the type into each alternative, which fails for many, and for a recursive one."""
+        if "enum" in joined:
+            return all(type_name(value) == declared for value in joined["enum"])
+        unions_given = {key: source[key] for key in ("anyOf", "oneOf") if key in source}
+        if self._detail == Detail.OUTLINE or not ("$ref" in joined or joined.keys() & {"anyOf", "oneOf"}):
             return False
-        whole = self._references.target(source) if "$ref" in combinations else combinations
-        leaves = unions.leaves(whole, self._references)
-        return bool(leaves) and all(leaf.get("type") == own["type"] for leaf in leaves or ())
+        leaves = unions.leaves(self._references.target(source) if "$ref" in joined else unions_given, self._references)
+        return all(leaf.get("type") == declared for leaf in leaves or [{}])
 
     def _well_formed(self, source: Schema, place: Place) -> Schema:
         rules = {}
