@@ -20,7 +20,7 @@ from greenroom.http.messages import Message
 from tests.http.sdks import sdk_clients
 from tools.live_server import LiveServer, wait_for
 
-TEMPLATE = """{# <tool_call>{"name" #}{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}
+TEMPLATE = """{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.reasoning }}|{{ m.content }}|{{ m.tool_calls or "" }}<|im_end|>{% endfor %}
 {% if add_generation_prompt %}<|im_start|>assistant{{ "<think>" if enable_thinking }}{% endif %}"""
 ASK = [{"role": "user", "content": "Hi"}]
@@ -31,7 +31,7 @@ TOOLS = {"ping": None, "say": WORD}
 @pytest.fixture(scope="module")
 def server(tiny_model):
     flags = "--served-model-name", "m", "--chat-template", TEMPLATE, "-asc", "2", "--response-store-bytes", "2M"
-    with LiveServer(tiny_model, *flags) as server:
+    with LiveServer(tiny_model, *flags, "--tool-call-parser", "hermes") as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -156,7 +156,7 @@ def test_a_reference_stands_for_a_stored_item(clients):
 
 def test_arguments_that_are_not_json_are_mended_or_an_error_but_never_lost():
     def block_of(written):
-        parser = OutputFormat(TEMPLATE, {}).parser("", [Tool("say")], forced=False)
+        parser = OutputFormat(lambda *_: "", {}, "hermes").parser("", [Tool("say")], forced=False)
         pieces = [
             piece
             for character in f'<tool_call>{{"name": "say", "arguments": {written}}}'

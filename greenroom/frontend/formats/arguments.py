@@ -1,120 +1,94 @@
 """Grammars for a tool's arguments. Formats that are not JSON need a rule for each parameter."""
 
-import json
-from collections.abc import Callable
 from typing import Any
 
-from greenroom.errors import RequestError
-from greenroom.frontend.formats.descriptions import NAME, PARAMETER, PARAMETER_END, XML_NAME, Tool
+from greenroom.frontend.formats.bare_keys import BareKeyGrammar
+from greenroom.frontend.formats.descriptions import NAME, TAG_NAME, Tags, Tool
 from greenroom.frontend.formats.lark import Lark, either, literal
-from greenroom.frontend.formats.schemas import (
-    COMBINATIONS,
-    Schema,
-    arguments_object,
-    listed_values,
-    moved,
-    shape_of,
-)
-
-ANY_TEXT = "/(?s:.*)/"
-ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
-# Rules for an object as a whole, which a rule for each parameter cannot enforce.
-JOINT_RULES = {*COMBINATIONS, "const", "enum", "not", "if", "patternProperties", "propertyNames"}
-JOINT_RULES |= {"minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
+from greenroom.frontend.formats.markup import Markup
+from greenroom.frontend.formats.members import JOINT_RULES, Members, refusal
+from greenroom.frontend.formats.schemas import Schema, arguments_object, labelled, moved, shape_of
 
 
 class Arguments:
-    def __init__(self, lark: Lark, tool: Tool, forced: bool) -> None:
-        self._lark, self._name, self._lenient = lark, tool.name, not tool.strict
-        schema = (tool.parameters or {"properties": {}}) if forced or tool.strict else {}
-        schema = {key: value for key, value in schema.items() if value is not None}
-        self._properties, self._required = (
-            arguments_object(schema).get(key, empty) for key, empty in (("properties", {}), ("required", []))
-        )
-        if schema.get("type", "object") != "object" or not isinstance(self._properties, dict):
-            raise self._refusal("its `parameters` must be the schema of an object")
-        if not isinstance(self._required, list) or not all(isinstance(key, str) for key in self._required):
-            raise self._refusal("`required` must be a list of names")
-        # A model that is free to add parameters of its own invention often does.
-        closed = "properties" in schema and not schema.keys() & JOINT_RULES and {*self._required} <= {*self._properties}
-        self._schema = ({"additionalProperties": False} if closed else {}) | schema | {"type": "object"}
+    def __init__(self, lark: Lark, markup: Markup, tool: Tool, forced: bool) -> None:
+        self.name = tool.name
+        self._lark, self._markup, self._lenient = lark, markup, not tool.strict
+        self._schema = _enforced_schema(tool) if forced or tool.strict else {"type": "object"}
+        self._members = Members(lark, markup, tool, self._schema)
+
+    def unquoted_name(self) -> str:
+        if not self.name or not NAME.fullmatch(self.name):
+            raise refusal(self.name, f"the model's format has no way to write the name {self.name[:80]!r}")
+        return self.name
 
     def as_json(self) -> str:
         return self._lark.json(self._schema, self._lenient)
 
     def as_json_call(self, key: str) -> str:
-        properties = {"name": {"const": self._name}, key: moved(self._schema, f"#/properties/{key}")}
+        properties = {"name": {"const": self.name}, key: moved(self._schema, f"#/properties/{key}")}
         call = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         return self._lark.json(call, self._lenient)
 
-    def as_xml(self) -> str:
-        def parameter(key: str | None, schema: Any) -> str:
-            name = ANY_KEY if key is None else literal(self.unquoted(key, XML_NAME.fullmatch))
-            return f'{literal(PARAMETER)} {name} ">\\n" {self._xml_value(schema)} "\\n"'
-
-        return self._parameters(parameter, separator="")
-
     def as_python(self) -> str:
-        def parameter(key: str | None, schema: Any) -> str:
-            name = ANY_KEY if key is None else literal(self.unquoted(key, NAME.fullmatch))
-            return f'{name} "=" {self._value(schema)}'
+        def parameter(key: str, schema: Any) -> str:
+            return f'{key} "=" {self._value(schema)}'
 
-        return self._parameters(parameter, separator='", "')
+        return self._members.row(arguments_object(self._schema), parameter, '", "', NAME)
 
-    def unquoted(self, name: str, is_allowed: Callable[[str], object]) -> str:
-        if not name or not is_allowed(name):
-            raise self._refusal(f"the model's format has no way to write the name {name[:80]!r}")
-        return name
+    def as_tags(self, tags: Tags) -> str:
+        def parameter(key: str, schema: Any) -> str:
+            return f"{self._markup.loose(tags.before_key)} {key} {self._tagged_value(tags, schema)}"
 
-    def _parameters(self, parameter: Callable[[str | None, Any], str], separator: str) -> str:
-        """The listed parameters in their order, each at most once. If none are listed, any."""
-        lark, listing = self._lark, arguments_object(self._schema)
-        if (joint := listing.keys() & JOINT_RULES) and not self._lenient:
-            raise self._refusal(f"the model's format cannot enforce `{min(joint)}` at the top of `parameters`")
-        others, required = listing.get("additionalProperties", True), set(self._required)
-        properties = self._properties | {key: others for key in self._required if key not in self._properties}
-        if not properties and others is not False:
-            one = lark.rule(parameter(None, others))
-            return f"({one} ({separator} {one})*)?"
-        first = later = '""'  # what may follow if nothing, or something, has been written
-        for key, schema in reversed(properties.items()):
-            if schema is not False or key in required:
-                one, optional = lark.rule(parameter(key, schema)), key not in required
-                first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
-                later = lark.rule(f"({separator} {one}){'?' * optional} {later}")
-        return first
+        return self._members.row(arguments_object(self._schema), parameter, "", TAG_NAME)
+
+    def with_bare_keys(self, quote: str) -> str:
+        return BareKeyGrammar(self._lark, self._markup, self._members, quote).arguments()
 
     def _value(self, schema: Any) -> str:
         """JSON, and Python's words where the model is used to those."""
-        whole: Schema = {"allOf": [schema]}
-        if '"$ref"' in json.dumps(schema):
-            whole = moved(whole, "#/$defs/tool") | {"$defs": {"tool": moved(self._schema, "#/$defs/tool")}}
-        value = self._lark.json(whole, self._lenient)
+        value = self._members.json(schema)
         if isinstance(schema, dict) and schema.get("type") == "boolean" and not schema.keys() & JOINT_RULES:
             return either([value, '"True"', '"False"'])
         return value
 
-    def _xml_value(self, schema: Any) -> str:
-        """With the closing tag, since that is what ends a string."""
-        shape, end = shape_of(schema, self._schema), literal("\n" + PARAMETER_END)
+    def _tagged_value(self, tags: Tags, schema: Any) -> str:
+        """From the key's end to the closing tag, since that is what ends a string."""
+        markup, shape = self._markup, shape_of(schema, self._schema)
+        padding, end = markup.exact(tags.padding), markup.exact(tags.padding + tags.end)
+        before_text = f"{markup.loose(tags.after_key)} {padding}"
+        before_json = f"{markup.loose(tags.after_json_key or tags.after_key)} {padding}"
         if schema is True or schema == {}:
-            return self._lark.rule(f"{ANY_TEXT} {literal(PARAMETER_END)}", lazy=True)
+            text = f"{before_text} {markup.text_up_to(tags.end)}"
+            return either([text, f"{before_json} {self._members.json({})} {end}"]) if tags.after_json_key else text
         if not shape.bare_texts:
-            return f"{self._value(schema)} {end}"
-        texts = [*map(self._bare_text, shape.bare_texts), *['"null"'] * ("null" in shape.types)]
-        if ANY_TEXT in texts:
-            return self._xml_value(True)
-        without_tag = f"~({ANY_TEXT} {literal(PARAMETER_END)} {ANY_TEXT})"
-        return self._lark.rule(f"{self._lark.terminal(f'{either(texts)} & {without_tag}')} {end}", lazy=True)
+            return f"{before_json} {self._value(schema)} {end}"
+        options = [f"{before_text} {self._members.text_up_to(tags.end, shape.bare_texts, tags.padding)}"]
+        if "null" in shape.types:
+            options.append(f"{before_json} {markup.text_up_to(tags.padding + tags.end, literal('null'))}")
+        return either(options)
 
-    def _bare_text(self, schema: Schema) -> str:
-        least, most = schema.get("minLength", 0), schema.get("maxLength")
-        if type(least) is not int or not (most is None or type(most) is int):
-            raise self._refusal("`minLength` and `maxLength` must be integers")
-        text = ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        if (values := listed_values(schema)) is None:
-            return text
-        return f"({either(literal(value) for value in values if isinstance(value, str))} & {text})"
 
-    def _refusal(self, reason: str) -> RequestError:
-        return RequestError(f"Cannot enforce the tool {self._name[:80]!r}: {reason}", "tools")
+def _enforced_schema(tool: Tool) -> Schema:
+    schema = {key: value for key, value in (tool.parameters or {"properties": {}}).items() if value is not None}
+    if schema.get("propertyNames") == {"type": "string"}:  # as zod writes a record; every key is a string
+        del schema["propertyNames"]
+    listing = arguments_object(schema)
+    properties, required = listing.get("properties", {}), listing.get("required", [])
+    if schema.get("type", "object") != "object":
+        raise refusal(tool.name, "its `parameters` must be the schema of an object")
+    if not isinstance(properties, dict):
+        if tool.strict:
+            raise refusal(tool.name, "its `parameters` must be the schema of an object")
+        properties = {}
+        schema.pop("properties", None)
+    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+        if tool.strict:
+            raise refusal(tool.name, "`required` must be a list of names")
+        required = []
+        schema.pop("required", None)
+    # A model that is free to add parameters of its own invention often does.
+    if "properties" in schema and not schema.keys() & JOINT_RULES and {*required} <= {*properties}:
+        schema = {"additionalProperties": False} | schema
+    schema |= {"type": "object"}
+    return labelled(schema, tool.name) if tool.strict else schema

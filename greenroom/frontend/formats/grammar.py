@@ -3,10 +3,10 @@
 import re
 
 from greenroom.errors import RequestError
-from greenroom.frontend.formats import descriptions as known
-from greenroom.frontend.formats.arguments import ANY_TEXT, Arguments
-from greenroom.frontend.formats.descriptions import CallFormat, Structure, Turn
+from greenroom.frontend.formats.arguments import Arguments
+from greenroom.frontend.formats.descriptions import BareKeys, CallFormat, Channels, Structure, Tags, Turn
 from greenroom.frontend.formats.lark import JSON_SPACE, Lark, either, literal
+from greenroom.frontend.formats.markup import ANY_TEXT, LAYOUT, Markup
 
 GAP = f"/{JSON_SPACE}/?"
 
@@ -14,91 +14,131 @@ GAP = f"/{JSON_SPACE}/?"
 class TurnGrammar:
     def __init__(self, turn: Turn, parallel: bool, answer: Structure | None) -> None:
         self._turn, self._parallel, self._lark = turn, parallel, Lark()
+        self._markup = Markup(self._lark, turn.added_tokens)
         self._answer = self._lark.structure(answer) if answer and not turn.forced else None
-        self._tools = [(tool.name, Arguments(self._lark, tool, turn.forced)) for tool in turn.tools]
+        self._tools = [Arguments(self._lark, self._markup, tool, turn.forced) for tool in turn.tools]
 
     def text(self) -> str:
         turn = self._turn
-        if turn.call_format is known.HARMONY:
-            return self._lark.text(self._messages())
+        if isinstance(turn.call_format, Channels):
+            return self._lark.text(self._messages(turn.call_format))
         reply = self._reply(turn.call_format) if turn.call_format else self._answer
         if tags := turn.think_tags:
-            thought = f"{self._text_up_to(tags.closer)} /\\n{{1,2}}/?"
-            reply = f"{thought} {reply}" if turn.begun else f"({self._marker(tags.opener)} {thought})? {reply}"
+            thought = f"{self._markup.text_up_to(tags.closer)} {LAYOUT}"
+            opener = f'"\\n"? {self._markup.marker(tags.opener)}'  # GLM-4.5 starts with a line break
+            reply = f"{thought} {reply}" if turn.begun else f"({opener} {thought})? {reply}"
         return self._lark.text(reply or ANY_TEXT)
 
-    def _marker(self, marker: str) -> str:
-        token = self._turn.added_tokens.get(marker)
-        return self._lark.rule(literal(marker), lazy=True) if token is None else f"<[{token}]>"
-
-    def _text_up_to(self, marker: str, text: str = ANY_TEXT) -> str:
-        """The parser cannot tell a marker's token from its spelling, so here too the spelling counts."""
-        spelled = self._lark.rule(f"{text} {literal(marker)}", lazy=True)
-        return either([spelled, f"{text} {self._marker(marker)}"]) if marker in self._turn.added_tokens else spelled
-
     def _reply(self, form: CallFormat) -> str:
-        tokens = self._turn.added_tokens
-        calls, later = self._calls(form), ""
-        if form.closer and not form.bare_start:
-            calls += f" {GAP} {self._marker(form.closer)}"
-        elif form.closer in tokens:
-            calls += f" {self._marker(form.closer)}?"
-        after = {opener: self._lark.rule(f"{GAP} {calls}") for opener in form.openers}
-        if form.body == "xml":  # its first opener is an outer tag, and its second the start of the call itself
-            after = {form.openers[0]: f"{GAP} {literal(known.FUNCTION)} {calls}", known.FUNCTION: calls}
-        marked = [f"{self._marker(opener)} {rest}" for opener, rest in after.items() if opener != known.FUNCTION]
-        if self._parallel and not form.bare_start and form.body != "json_list":
-            later = f"({GAP} {either(marked)})*"
-        options = [calls] if form.bare_start else []
+        markup = self._markup
+        after = {opener: self._after_opener(form, opener, self._tools) for opener in form.openers}
+        marked = [f"{markup.marker(opener)} {after[opener]}" for opener in after if not form.starts_call(opener)]
+        later = f"({GAP} {either(marked)})*" if self._parallel and form.separator is None else ""
+        options = [self._block(form, "", self._tools)] if form.bare_start else []
         if self._turn.forced or self._answer:
-            options += [*marked, self._answer] if self._answer else marked
-            return either(f"{option} {later}" if option != self._answer else option for option in options)
+            lead = LAYOUT if self._turn.forced else ""
+            options += [f"{lead} {block} {later}" for block in marked]
+            return either([*options, self._answer] if self._answer else options)
         # Text may not start as a call without an opener does, or that call would be free.
         text = rf"/[ \t\r\n]*([^ \t\r\n{re.escape(form.bare_start)}](?s:.*))?/" if form.bare_start else ANY_TEXT
-        options += [f"{self._text_up_to(opener, text)} {rest} {later}" for opener, rest in after.items()]
+        options += [f"{markup.text_up_to(opener, text)} {rest} {later}" for opener, rest in after.items()]
         return either([*options, text])
 
-    def _calls(self, form: CallFormat) -> str:
-        """What stands between an opener and its closer."""
-        lark = self._lark
-        if form.body == "xml":
-            end = literal(known.FUNCTION_END)
-            return lark.rule(either(f'{self._name(*tool)} ">\\n" {tool[1].as_xml()} {end}' for tool in self._tools))
+    def _after_opener(self, form: CallFormat, opener: str, tools: list[Arguments]) -> str:
+        gap = "" if opener.endswith(("=", '"')) else GAP  # not within a tag
+        return self._lark.rule(f"{gap} {self._block(form, opener, tools)}")
+
+    def _block(self, form: CallFormat, opener: str, tools: list[Arguments]) -> str:
+        """The calls and their closer."""
         if form.body == "named":
-            has_id = known.CALL_ID in self._turn.added_tokens
-            middle = f"({self._marker(known.CALL_ID)} /[A-Za-z0-9]{{9}}/)? " * has_id + self._marker(known.ARGS)
-            return lark.rule(either(f"{self._name(*tool)} {middle} {tool[1].as_json()}" for tool in self._tools))
-        if form.body == "python":
+            calls = self._named_calls(form, opener, tools)
+        elif form.body == "python":
+            calls = self._python_calls(form, tools)
+        else:
+            calls = self._json_calls(form, tools)
+        if form.closer and not form.bare_start:
+            return f"{calls} {GAP} {self._markup.marker(form.closer)}"
+        if form.wrapping()[1] or form.closer in self._turn.added_tokens:
+            return f"{calls} {self._markup.marker(form.closer)}?"
+        return calls
+
+    def _json_calls(self, form: CallFormat, tools: list[Arguments]) -> str:
+        calls = call = self._lark.rule(either(tool.as_json_call(form.arguments_key) for tool in tools))
+        if form.separator and self._parallel:
+            calls += f" ({literal(form.separator.strip())} {GAP} {call})*"
+        return self._lark.rule(f'"[" {GAP} {calls} {GAP} "]"') if form.listed else calls
+
+    def _python_calls(self, form: CallFormat, tools: list[Arguments]) -> str:
+        def call_after(prefix: str) -> str:
             # The bracket is one lexeme with the name, or it could not be told from that of a JSON answer.
-            tails = [(tool, lark.rule(f'"(" {tool[1].as_python()} ")"')) for tool in self._tools]
-            first, later = (either(f"{self._name(*tool, gap)} {tail}" for tool, tail in tails) for gap in ("[", ", "))
-            return lark.rule(f'{first} {later + "*" if self._parallel else ""} "]"')
-        call = lark.rule(either(arguments.as_json_call(form.arguments_key) for _, arguments in self._tools))
-        separator = "," if form.body == "json_list" else form.separator
-        calls = f"{call} ({literal(separator)} {GAP} {call})*" if separator and self._parallel else call
-        return lark.rule(f'"[" {GAP} {calls} {GAP} "]"') if form.body == "json_list" else calls
+            return either(
+                f"{literal(prefix + tool.unquoted_name())} {rest}" for tool, rest in zip(tools, rests, strict=True)
+            )
 
-    def _name(self, name: str, arguments: Arguments, prefix: str = "") -> str:
-        return literal(prefix + arguments.unquoted(name, known.NAME.fullmatch))
+        rests = [self._lark.rule(f'"(" {tool.as_python()} ")"') for tool in tools]
+        calls = call_after("[" if form.listed else "")
+        if form.separator and self._parallel:
+            calls += f" {call_after(form.separator)}*"
+        return self._lark.rule(f'{calls} "]"' if form.listed else calls)
 
-    def _messages(self) -> str:
-        """gpt-oss ends its turn at the first call."""
-        turn, lark = self._turn, self._lark
-        channel, message = self._marker(known.CHANNEL), self._marker(known.MESSAGE)
-        aside_rest = lark.rule(f'{self._text_up_to(known.END)} {self._marker(known.START)} "assistant"')
-        # Commentary without a recipient is shown to the user, so it would spoil an answer.
-        asides = '"analysis"' if turn.forced or self._answer else '("analysis" | "commentary")'
-        content_type = f'(" json" | " "? {self._marker(known.CONSTRAIN)} "json")?'
-        endings = [] if turn.forced else [f'{channel} "final" {content_type} {message} {self._answer or ANY_TEXT}']
-        for name, arguments in self._tools:
-            recipient, commentary = self._name(name, arguments, " to=functions."), f'{channel} "commentary"'
-            header = either([f"{recipient} {commentary}", f"{commentary} {recipient}"])
-            endings.append(f"{header} {content_type} {message} {arguments.as_json()}")
-        messages = f"({channel} {asides} {message} {aside_rest})* {either(endings)}"
+    def _named_calls(self, form: CallFormat, opener: str, tools: list[Arguments]) -> str:
+        loose = self._markup.loose
+        middle = loose(form.middle)
+        if form.id_marker in self._turn.added_tokens:
+            middle = f"({loose(form.id_marker)} /[A-Za-z0-9]{{9}}/)? {middle}"
+        if form.id_prefix:
+            middle = f"/:[0-9]{{1,6}}/ {middle}"
+        each = (f"{literal(form.id_prefix + tool.unquoted_name())} {middle} {_arguments(form, tool)}" for tool in tools)
+        call = self._lark.rule(f"{either(each)} {loose(form.tail)}")
+        calls = f"{loose(form.head_after(opener))} {call}"
+        if self._parallel and form.separator is not None:
+            calls += f" ({GAP} {loose(form.head)} {call})*"
+        return calls
+
+    def _messages(self, form: Channels) -> str:
+        turn, markup = self._turn, self._markup
+        next_message = f"{markup.exact(form.start)} {markup.exact(form.role)}"
+        aside_rest = self._lark.rule(f"{markup.text_up_to(form.message_ends[0])} {next_message}")
+        # An aside is shown to the user, so it would spoil an answer.
+        asides = [form.reasoning] if turn.forced or self._answer else [form.reasoning, form.aside]
+        last_end = markup.exact(form.message_ends[0]) if form.ends_last_message else ""
+        endings = []
+        if not turn.forced:
+            text = markup.text_up_to(form.message_ends[0]) if last_end else ANY_TEXT
+            answer = f"{self._answer} {last_end}" if self._answer else text
+            endings.append(f"{self._header(form, form.answer)} {answer}")
+        if self._tools:
+            calls = call = self._lark.rule(either(self._call_message(form, tool) for tool in self._tools))
+            if self._parallel and not form.ends_at_call:
+                calls += f" ({markup.exact(form.message_ends[0])} {next_message} {call})*"
+            endings.append(f"{calls} {last_end}")
+        messages = f"({either(map(markup.exact, asides))} {aside_rest})* {either(endings)}"
         if turn.begun is None:
             return messages
-        if f"{known.CHANNEL}analysis" in turn.begun:
+        if form.reasoning_sign in turn.begun:
             return f"{aside_rest} {messages}"
         if turn.forced:
             raise RequestError("A call cannot be forced in a message that has already begun", "tool_choice")
         return self._answer or ANY_TEXT
+
+    def _call_message(self, form: Channels, tool: Arguments) -> str:
+        header = either(self._header(form, header, tool.unquoted_name()) for header in form.call_headers)
+        if form.call is None:
+            return f"{header} {tool.as_json()}"
+        one_call = form.call._replace(separator=None)
+        opener = next(iter(one_call.openers), "")
+        return f"{header} {self._markup.exact(opener)} {self._after_opener(one_call, opener, [tool])}"
+
+    def _header(self, form: Channels, header: str, name: str = "") -> str:
+        exact = self._markup.exact
+        end = next(end for end in form.header_ends if header.endswith(end))
+        content_type = f"{either(map(exact, form.content_types))}?" if form.content_types else ""
+        return f"{exact(header.removesuffix(end).format(name=name))} {content_type} {exact(end)}"
+
+
+def _arguments(form: CallFormat, tool: Arguments) -> str:
+    if isinstance(form.arguments, Tags):
+        return tool.as_tags(form.arguments)
+    if isinstance(form.arguments, BareKeys):
+        return tool.with_bare_keys(form.arguments.quote)
+    return tool.as_json()

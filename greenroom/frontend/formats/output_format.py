@@ -1,16 +1,22 @@
 """Picks a model's formats, and makes the parser and the grammar for each reply."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from greenroom.errors import ConfigError
-from greenroom.frontend.formats import descriptions as known
-from greenroom.frontend.formats.descriptions import Structure, ThinkTags, Tool, Turn
+from greenroom.errors import ConfigError, RequestError
+from greenroom.frontend.formats import writer
+from greenroom.frontend.formats.catalog import OWN_DESCRIPTION, PLAIN_JSON, REASONING_FORMATS, TOOL_FORMATS
+from greenroom.frontend.formats.described import DescribedParser, Description
+from greenroom.frontend.formats.descriptions import CallFormat, Channels, Format, Structure, ThinkTags, Tool, Turn
 from greenroom.frontend.formats.grammar import TurnGrammar
 from greenroom.frontend.formats.lark import refusing_bad_input
-from greenroom.frontend.formats.parser import Parser
+from greenroom.frontend.formats.parser import FormatParser
+from greenroom.frontend.formats.pieces import Parser
+from greenroom.frontend.formats.probes import Probes, Render
+from greenroom.logs import log
 
 T = TypeVar("T")
+CONTROL_STARTS = "<", "[", "\N{FULLWIDTH VERTICAL LINE}"
 
 
 class OutputFormat:
@@ -18,50 +24,80 @@ class OutputFormat:
 
     def __init__(
         self,
-        chat_template: str,
+        render: Render | str,
         added_tokens: Mapping[str, int],
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
+        response_template: dict[str, Any] | None = None,
     ) -> None:
-        template = chat_template.replace("\\", "")  # quotes are escaped in some of Jinja's strings
-        calls = _named(known.TOOL_FORMATS, tool_parser, "--tool-call-parser") or next(
-            (form for form in known.DETECTION_ORDER if all(sign in template for sign in form.signs)), None
-        )
-        reasoning = _named(known.REASONING_FORMATS, reasoning_parser, "--reasoning-parser") or next(
-            (tags for tags in (known.THINK, known.MISTRAL_THINK) if any(tag in template for tag in tags)), None
-        )
-        if calls is known.MISTRAL and known.ARGS not in template and known.ARGS not in added_tokens:
-            calls = known.MISTRAL_LIST
-        self._calls = known.HARMONY if reasoning is known.HARMONY else calls
-        self._think = reasoning if isinstance(reasoning, ThinkTags) and calls is not known.HARMONY else None
-        form = self._calls or known.PLAIN_JSON
-        markers = *form.openers, form.closer, *form.inner_markers, *(self._think or ())
-        self._marker_ids = {marker: added_tokens[marker] for marker in markers if marker in added_tokens}
-        self._control_tokens = [token for token in added_tokens if token.startswith(("<", "["))]
-        self.markers, self.call_opener = frozenset(self._marker_ids), next(iter(form.openers), "")
+        variants = _named(TOOL_FORMATS, tool_parser, "--tool-call-parser")
+        reasoning = _named(REASONING_FORMATS, reasoning_parser, "--reasoning-parser")
+        probes = Probes(_renderer(render) if isinstance(render, str) else render)
+        written = probes.written_format()
+        detected = written or probes.likely_format()
+        calls = _variant(variants, detected, added_tokens) if variants else detected
+        if isinstance(reasoning, Channels):
+            calls = reasoning
+        reasoning = reasoning or probes.think_tags()
 
-    def parser(self, prompt_end: str, tools: Sequence[Tool], forced: bool) -> Parser | None:
-        """None if the reply is all text."""
+        # Our own formats stream arguments and have grammars, so they come first where they are known to fit.
+        self._description = None
+        if OWN_DESCRIPTION in (tool_parser, reasoning_parser):
+            self._description = _required_description(response_template, added_tokens, probes)
+        elif response_template and not (variants or written or isinstance(calls, Channels)):
+            description = _usable_description(response_template, added_tokens, probes)
+            if description and (description.has_calls or not (calls or reasoning)):
+                self._description = description
+
+        self._calls = None if self._description else calls
+        self._think = reasoning if isinstance(reasoning, ThinkTags) and not isinstance(calls, Channels) else None
+        self._control_tokens = [token for token in added_tokens if token.startswith(CONTROL_STARTS)]
+        form = self._calls or PLAIN_JSON
+        markup = "\n".join([*form.markup(), *(self._think or ())])
+        self._marker_ids = {token: added_tokens[token] for token in self._control_tokens if token in markup}
+
+        # Whether we know how the model writes calls.
+        self.readable = self._description.has_calls if self._description else self._calls is not None
+        # The added tokens that the parser must see, even if they are special.
+        self.markers = frozenset(self._marker_ids).union(self._description.marker_ids if self._description else ())
+        # Where a turn's calls begin in a prompt, if anything marks that.
+        self.call_opener = form.wrapping()[0] if isinstance(form, CallFormat) else ""
+        # The tokens that end a turn of calls, which a model's generation config may not list.
+        self.end_ids = frozenset(added_tokens[token] for token in form.turn_ends if token in added_tokens)
+
+    def write_calls(self, calls: Sequence[writer.Call]) -> str:
+        return writer.write_calls(self._calls or PLAIN_JSON, calls)
+
+    def call_id(self, name: str, index: int) -> str | None:
+        """The id that a past call must have, where the template writes that in place of its name."""
+        form = self._calls
+        return writer.call_id(form, name, index) if isinstance(form, CallFormat) and form.id_prefix else None
+
+    def parser(self, prompt_end: str, tools: Sequence[Tool], forced: bool, structured: bool = False) -> Parser | None:
+        """None if the reply is all text. `structured` says that a grammar is given an answer."""
+        if self._description and not (forced or structured):
+            return DescribedParser(self._description, prompt_end, tools)
         turn = self._turn(prompt_end, tools, forced)
-        return Parser(turn) if turn.call_format or turn.think_tags else None
+        return FormatParser(turn) if turn.call_format or turn.think_tags else None
 
     def grammar(
         self, prompt_end: str, tools: Sequence[Tool], forced: bool, parallel: bool, answer: Structure | None
     ) -> str | None:
         """A grammar for llguidance, or None if the reply is free."""
+        is_strict = any(tool.strict for tool in tools)
+        if self._description and tools and not forced and (is_strict or answer):
+            wish = "a `strict` tool" if is_strict else "tools beside a structured answer"
+            raise RequestError(f"This model's format cannot enforce {wish} unless `tool_choice` forces a call", "tools")
         turn = self._turn(prompt_end, tools, forced)
-        if not (forced or answer or (turn.tools and (not parallel or any(tool.strict for tool in tools)))):
+        if not (forced or answer or (turn.tools and (is_strict or not parallel))):
             return None
         with refusing_bad_input():
             return TurnGrammar(turn, parallel, answer).text()
 
     def _turn(self, prompt_end: str, tools: Sequence[Tool], forced: bool) -> Turn:
-        if self._calls is known.HARMONY:
-            header, opened, _ = prompt_end.rpartition(known.START)[2].partition(known.MESSAGE)
-            # A message that began too far back for its header to be seen is taken for the answer.
-            begun = header if opened else None if known.START in prompt_end or not prompt_end else ""
-            return Turn(self._calls, None, begun, tools, forced, self._marker_ids)
-        calls = (self._calls or (known.PLAIN_JSON if forced else None)) if tools else None
+        if isinstance(self._calls, Channels):
+            return Turn(self._calls, None, _open_header(self._calls, prompt_end), tools, forced, self._marker_ids)
+        calls = (self._calls or (PLAIN_JSON if forced else None)) if tools else None
         think, begun = self._think, None
         if think and self._is_last_marker(think.closer, prompt_end):
             think = None
@@ -75,7 +111,60 @@ class OutputFormat:
         return bool(found) and not any(token in after for token in (*self._control_tokens, *(self._think or ())))
 
 
+def _renderer(source: str) -> Render:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def render(messages: Any, tools: Any, add_generation_prompt: bool, /, **variables: Any) -> str:
+        variables |= {"add_generation_prompt": add_generation_prompt, "bos_token": "", "eos_token": ""}
+        return render_jinja_template([messages], tools, None, source, **variables)[0][0]
+
+    return render
+
+
 def _named(formats: Mapping[str, T], name: str | None, flag: str) -> T | None:
     if name and name not in formats:
         raise ConfigError(f"Unknown {flag} {name!r}. The known ones are {', '.join(formats)}")
     return formats[name] if name else None
+
+
+def _variant(variants: tuple[Format, ...], detected: Format | None, added_tokens: Mapping[str, int]) -> Format:
+    """Of the formats that share a name: the template's, or one that the model has the tokens for, or the last."""
+    if detected and detected in variants:
+        return detected
+    for form in variants:
+        if isinstance(form, CallFormat) and all(
+            part in added_tokens for part in (*form.openers, form.middle, form.closer) if part
+        ):
+            return form
+    return variants[-1]
+
+
+def _open_header(form: Channels, prompt_end: str) -> str | None:
+    """The header of the message within which the prompt ends, if it does."""
+    _, started, message = prompt_end.rpartition(form.start)
+    for end in form.header_ends:
+        if end in message:
+            return message.partition(end)[0] + end
+    # A message that began too far back for its header to be seen is taken for the answer.
+    return None if started or not prompt_end else ""
+
+
+def _required_description(
+    response_template: dict[str, Any] | None, added_tokens: Mapping[str, int], probes: Probes
+) -> Description:
+    if not response_template:
+        raise ConfigError(f"The parser {OWN_DESCRIPTION!r} needs a `response_template` in tokenizer_config.json")
+    try:
+        return Description(response_template, added_tokens, probes.call_reply)
+    except ValueError as error:
+        raise ConfigError(f"transformers cannot use the model's `response_template`: {error}") from None
+
+
+def _usable_description(
+    response_template: dict[str, Any], added_tokens: Mapping[str, int], probes: Probes
+) -> Description | None:
+    try:
+        return _required_description(response_template, added_tokens, probes)
+    except ConfigError as error:
+        log.warning("%s", error)
+        return None

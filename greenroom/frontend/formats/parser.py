@@ -4,37 +4,27 @@ import re
 from contextlib import suppress
 
 from greenroom.frontend.formats.calls import CallReader
-from greenroom.frontend.formats.descriptions import (
-    CHANNEL,
-    HARMONY,
-    MESSAGE,
-    MESSAGE_ENDS,
-    START,
-    CallFormat,
-    ThinkTags,
-    Turn,
-)
+from greenroom.frontend.formats.descriptions import NAME, CallFormat, Channels, ThinkTags, Turn
+from greenroom.frontend.formats.drafts import Draft
 from greenroom.frontend.formats.pieces import Piece, Prose
-from greenroom.frontend.formats.reader import SPACES, EndedError, MismatchError, Reader, Reading, discard
+from greenroom.frontend.formats.reader import EndedError, MismatchError, Reader, Reading, discard
 
-RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+LINE_BREAKS = re.compile("\n*")
 
 
-class Parser:
-    """One per choice. However the output is cut into pushes, the pieces join to the same."""
+class FormatParser:
+    """The `Parser` for the formats of the catalog."""
 
     def __init__(self, turn: Turn) -> None:
         self._turn, self._reader = turn, Reader()
         self._pieces: list[Piece] = []
         self._text, self._reasoning = Prose("text", self._pieces), Prose("reasoning", self._pieces)
         self._current = self._text
-        self._calls = CallReader(turn, self._reader, self._pieces, self._text)
+        names = {tool.name for tool in turn.tools}
+        self._draft = Draft(self._reasoning, names, lambda: FormatParser(turn._replace(think_tags=None)))
+        self._calls = CallReader(turn, self._reader, self._pieces, self._text, before_call=self._draft.drop)
         self._reading = self._reply()
-        self.broken_off = False  # after `finish`: a call was left unfinished
-
-    @property
-    def calls(self) -> int:
-        return self._calls.opened
+        self.broken_off = False
 
     def push(self, text: str) -> list[Piece]:
         self._reader.feed(text)
@@ -44,27 +34,32 @@ class Parser:
         return pieces
 
     def finish(self) -> list[Piece]:
-        """The output has ended, wherever that was. Releases what was held."""
         self._reader.ended = True
         return self.push("")
 
     def _reply(self) -> Reading[None]:
         turn, reader, calls = self._turn, self._reader, self._calls
         with suppress(EndedError):
-            if turn.call_format is HARMONY:
-                yield from self._messages()
+            if isinstance(turn.call_format, Channels):
+                yield from self._messages(turn.call_format)
             if turn.think_tags:
                 yield from self._thought(turn.think_tags)
-            if turn.call_format:
-                yield from self._text_and_calls(turn.call_format)
+            if isinstance(turn.call_format, CallFormat):
+                yield from calls.blocks(turn.call_format)
             yield from reader.until((), self._text.say)
         held = reader.stop_recording() + reader.rest()
-        if turn.forced and self._current is self._text and held.strip():
+        if self._current is self._reasoning:
+            self._draft.say(held)
+        elif turn.forced and held.strip():
             calls.cut_before_name = True  # half an opener, since the grammar allows no text
         else:
-            self._current.say(held)
+            self._text.say(held)
+        drafted = self._draft.finish(may_be_cut=self._current is self._reasoning)
+        if drafted:
+            self._current.interrupt()
         self._current.finish()
-        self.broken_off = calls.cut_before_name or calls.opened > calls.completed
+        self._pieces += drafted
+        self.broken_off = calls.broken_off or self._draft.broken_off
 
     def _thought(self, tags: ThinkTags) -> Reading[None]:
         reader = self._reader
@@ -78,72 +73,69 @@ class Parser:
                 return
         self._current = self._reasoning
         self._reasoning.interrupt()
-        yield from reader.until((tags.closer,), self._reasoning.say)
+        markers = tags.closer, *self._openers_in_thought()
+        while (marker := (yield from reader.until(markers, self._draft.say))) != tags.closer:
+            self._draft.open(marker)
         self._current = self._text
-        yield from reader.run(re.compile("\n*"), discard)  # not spaces, which may indent the answer
+        yield from reader.run(LINE_BREAKS, discard)  # not spaces, which may indent the answer
 
-    def _text_and_calls(self, form: CallFormat) -> Reading[None]:
-        reader, calls = self._reader, self._calls
-        marker = ""
-        if (yield from reader.run(SPACES, self._text.say)) != form.bare_start:
-            marker = yield from reader.until(form.openers, self._text.say)
-        while True:
-            earlier = calls.opened
-            yield from calls.block(form, marker)
-            if form.closer and calls.opened > earlier:
-                try:
-                    marker = yield from reader.until((*form.openers, form.closer), self._text.say)
-                except EndedError:
-                    if form.closer.startswith(reader.text[reader.at :]):
-                        reader.rest()
-                    raise
-                if marker != form.closer:
-                    continue
-                self._text.interrupt()
-            marker = yield from reader.until(form.openers, self._text.say)
+    def _openers_in_thought(self) -> tuple[str, ...]:
+        """A grammar leaves the reasoning free, so a call in there would escape it."""
+        turn = self._turn
+        if not isinstance(turn.call_format, CallFormat) or turn.forced or any(tool.strict for tool in turn.tools):
+            return ()
+        return turn.call_format.openers
 
-    def _messages(self) -> Reading[None]:
-        """gpt-oss writes messages. The header of each says whom it is for, before or after its channel."""
-        reader = self._reader
-        header = self._turn.begun
+    def _messages(self, form: Channels) -> Reading[None]:
+        header, ends = self._turn.begun, (*form.message_ends, form.start)
         while True:
             if header is None:
-                header = yield from self._header()
-            recipient = RECIPIENT.search(header)
-            is_reasoning = f"{CHANNEL}analysis" in header
-            if recipient and self._turn.tools and ("to=functions." in header or recipient[1] in self._calls.schemas):
-                with suppress(MismatchError):
-                    yield from self._arguments_message(recipient[1])
+                header = yield from self._header(form)
+            recipient = form.recipient.search(header)
+            if recipient and self._turn.tools and (recipient["certain"] or recipient["name"] in self._calls.schemas):
+                yield from self._call_message(form, recipient["name"], ends)
             else:
-                self._current = self._reasoning if is_reasoning else self._text
-                yield from reader.until(MESSAGE_ENDS, self._current.say)
+                self._current = self._reasoning if form.reasoning_sign in header else self._text
+                yield from self._reader.until(ends, self._current.say)
                 self._current.interrupt()
             header = None
             self._current = self._text
 
-    def _arguments_message(self, name: str) -> Reading[None]:
+    def _call_message(self, form: Channels, name: str, ends: tuple[str, ...]) -> Reading[None]:
+        earlier = self._calls.opened
         try:
-            yield from self._calls.call_with_json(name)
-            yield from self._reader.until(MESSAGE_ENDS, self._text.say)
+            if form.call:
+                yield from self._calls.blocks(form.call, ends)
+                return
+            with suppress(MismatchError):
+                yield from self._calls.call_with_json(name)
+                yield from self._reader.until(ends, self._text.say)
         except EndedError:
             self._reader.rest()
+            self._calls.cut_before_name |= self._calls.opened == earlier
             raise
 
-    def _header(self) -> Reading[str]:
+    def _header(self, form: Channels) -> Reading[str]:
         """Empty if the model goes straight to its text."""
         reader = self._reader
         reader.record()
         yield from reader.skip_space()
-        start = yield from reader.take(START, CHANNEL, "to=", "assistant to=", "assistant" + CHANNEL)
-        space = reader.stop_recording()
-        if not start:
-            self._text.say(space)
+        if not form.header_starts:
+            yield from reader.word(NAME)
+        has_header = yield from reader.peek(form.start, *form.header_starts, *form.header_ends)
+        parts = [reader.stop_recording()]
+        if not has_header:
+            self._text.say(parts[0])
             return ""
-        parts = [start]
         try:
-            yield from reader.until((MESSAGE,), parts.append)
+            end = yield from reader.until(form.header_ends, parts.append)
         except EndedError:
             reader.rest()
-            self._calls.cut_before_name = "to=" in "".join(parts)
+            self._calls.cut_before_name |= self._is_for_tool(form, "".join(parts))
             raise
-        return "".join(parts)
+        return "".join(parts) + end
+
+    def _is_for_tool(self, form: Channels, half_header: str) -> bool:
+        half_header = half_header.lstrip().removeprefix(form.start).removeprefix(form.role)
+        headers = form.reasoning, form.answer, form.aside
+        return bool(self._turn.tools) and not any(header.strip().startswith(half_header.strip()) for header in headers)

@@ -1,6 +1,6 @@
 """What the parser gives out."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from greenroom.frontend.formats.reader import WHITESPACE
 
@@ -10,6 +10,17 @@ class Piece(NamedTuple):
 
     kind: Literal["text", "reasoning", "call", "arguments"]
     text: str
+
+
+class Parser(Protocol):
+    """One per choice. However the output is cut into pushes, the pieces join to the same."""
+
+    broken_off: bool  # after `finish`: a call was left unfinished
+
+    def push(self, text: str) -> list[Piece]: ...
+
+    def finish(self) -> list[Piece]:
+        """The output has ended, wherever that was. Releases what was held."""
 
 
 class Prose:

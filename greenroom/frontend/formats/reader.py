@@ -1,7 +1,8 @@
 """Reading from text that is still being written.
 
 A `Reading` is a generator that yields whenever it needs more text. None decides anything before the text settles
-it, so results do not depend on how the text was cut. None goes back, so the time is linear.
+it, so results do not depend on how the text was cut. None goes back further than a few tags, so the
+time is linear.
 """
 
 import functools
@@ -53,6 +54,10 @@ class Reader:
         text, self.at = self.text[self.at :], len(self.text)
         return text
 
+    def unread(self, text: str) -> None:
+        """Step back over the text that has just been read."""
+        self.at -= len(text)
+
     def more(self) -> Reading[None]:
         if self.ended:
             raise EndedError
@@ -92,6 +97,28 @@ class Reader:
                 self.at += len(option)
                 return option
         return ""
+
+    def peek(self, *options: str) -> Reading[str]:
+        found = yield from self.take(*options)
+        self.unread(found)
+        return found
+
+    def look_ahead(self, test: Reading[bool]) -> Reading[bool]:
+        """Run a test on what comes next, and leave that unread. No recording may be under way."""
+        self.record()
+        try:
+            passed = yield from test
+        except MismatchError:
+            passed = False
+        except EndedError:
+            self.stop_recording()
+            raise
+        self.text, self.at = self.stop_recording() + self.text[self.at :], 0
+        return passed
+
+    def expect_all(self, words: tuple[str, ...]) -> Reading[None]:
+        for word in words:
+            yield from self.expect(word)
 
     def expect(self, *options: str) -> Reading[str]:
         yield from self.skip_space()

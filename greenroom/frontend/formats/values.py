@@ -1,13 +1,11 @@
-"""Reads one value, as JSON, Python or an XML parameter writes it, and passes it on as JSON. Nothing recurses."""
+"""Reads one value, written as JSON or Python, and passes it on as JSON. Nothing recurses."""
 
 import json
 import math
 import re
 from json.encoder import encode_basestring as quoted
 
-from greenroom.frontend.formats.descriptions import PARAMETER_END
-from greenroom.frontend.formats.reader import MismatchError, Reader, Reading, Sink, discard
-from greenroom.frontend.formats.schemas import Shape, type_name
+from greenroom.frontend.formats.reader import WHITESPACE, MismatchError, Reader, Reading, Sink
 
 OUTSIDE_STRING, INSIDE_STRING = re.compile(r'["\[\]{}<]'), re.compile(r'["\x00-\x1f]|\\.?', re.DOTALL)
 BARE_WORD = re.compile(r"[^,:()\[\]{}<]*")
@@ -16,8 +14,7 @@ PYTHON_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 ESCAPES = {letter: "\\" + letter for letter in '"\\/bfnrt'} | {"'": "'", "\n": "", "0": r"\u0000", "v": r"\u000b"}
 HEX_ESCAPE_LENGTHS = {"x": 3, "u": 5, "U": 9}
-VALUE_ENDS = "\n" + PARAMETER_END, PARAMETER_END
-NULL_VALUES = [word + end for word in ("null", "None") for end in VALUE_ENDS]
+AFTER_STRING = WHITESPACE + ",:)]}<"
 
 
 def json_value(reader: Reader, write: Sink) -> Reading[None]:
@@ -67,13 +64,14 @@ def unquoted(text: str) -> str | None:
         return None
 
 
-def python_value(reader: Reader, write: Sink) -> Reading[None]:
-    """JSON's own spellings are understood too."""
+def python_value(reader: Reader, write: Sink, raw_quote: str = "") -> Reading[None]:
+    """JSON's own spellings and bare keys are understood too, and strings without escapes between `raw_quote`."""
     closers: list[str] = []
     gap = ""  # held, since Python allows a comma before a closing bracket
     while True:
         first = yield from reader.skip_space()
-        if first == "<" or (first in ",:)]}" and not closers):
+        is_raw = raw_quote.startswith(first) and (yield from reader.take(raw_quote))
+        if (first == "<" and not is_raw) or (first in ",:)]}" and not closers):
             raise MismatchError
         if first in ",:()[]{}":
             reader.at += 1
@@ -85,6 +83,10 @@ def python_value(reader: Reader, write: Sink) -> Reading[None]:
         elif first in "([{":
             closers.append("}" if first == "{" else "]")
             write(gap + ("{" if first == "{" else "["))
+        elif is_raw:
+            write(gap + '"')
+            yield from reader.until((raw_quote,), escaping(write))
+            write('"')
         elif first in "\"'":
             write(gap + '"')
             yield from _python_string(reader, write)
@@ -105,48 +107,29 @@ def _python_word(word: str) -> str:
 
 def _python_string(reader: Reader, write: Sink) -> Reading[None]:
     quote = yield from reader.take('"""', "'''", '"', "'")
-    while (yield from reader.until((quote, "\\"), _escaping(write))) != quote:
-        escape = yield from reader.ahead(1)
-        if escape in HEX_ESCAPE_LENGTHS:
-            escape = yield from reader.ahead(HEX_ESCAPE_LENGTHS[escape])
-        if re.fullmatch("[xuU][0-9a-fA-F]+", escape) and int(escape[1:], 16) <= 0x10FFFF:
-            write(json.dumps(chr(int(escape[1:], 16)))[1:-1])
-        elif escape not in ESCAPES:
-            write("\\\\")  # Python keeps the backslash of an unknown escape
-            continue
-        elif ESCAPES[escape]:
-            write(ESCAPES[escape])
-        reader.at += len(escape)
-    write('"')
-
-
-def xml_value(reader: Reader, write: Sink, shape: Shape) -> Reading[None]:
-    """Up to and with the closing tag. Strings have no quotes, so only the schema tells 1 from "1"."""
-    yield from reader.take("\n")
-    if shape.bare_texts:
-        if "null" in shape.types and (yield from reader.take(*NULL_VALUES)):
-            write("null")
+    while True:
+        if (yield from reader.until((quote, "\\"), escaping(write))) != quote:
+            yield from _python_escape(reader, write)
+        elif (yield from reader.ahead(1)) in AFTER_STRING:
+            write('"')
             return
-        write('"')
-        yield from reader.until(VALUE_ENDS, _escaping(write))
-        write('"')
-    elif shape.types and "string" not in shape.types and (yield from reader.skip_space()) in "[{":
-        yield from python_value(reader, write)
-        yield from reader.until(VALUE_ENDS, discard)
-    else:
-        parts: list[str] = []
-        yield from reader.until(VALUE_ENDS, parts.append)
-        write(_typed("".join(parts), shape.types))
+        else:
+            escaping(write)(quote)  # some models were taught to leave the quote in 'it's' as it is
 
 
-def _typed(text: str, types: frozenset[str]) -> str:
-    word = PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        found = type_name(json.loads(word, parse_constant=int))  # int refuses NaN and Infinity
-    except (ValueError, RecursionError):
-        return quoted(text)
-    return word if found in types or "string" not in types else quoted(text)
+def _python_escape(reader: Reader, write: Sink) -> Reading[None]:
+    escape = yield from reader.ahead(1)
+    if escape in HEX_ESCAPE_LENGTHS:
+        escape = yield from reader.ahead(HEX_ESCAPE_LENGTHS[escape])
+    if re.fullmatch("[xuU][0-9a-fA-F]+", escape) and int(escape[1:], 16) <= 0x10FFFF:
+        write(json.dumps(chr(int(escape[1:], 16)))[1:-1])
+    elif escape not in ESCAPES:
+        write("\\\\")  # Python keeps the backslash of an unknown escape
+        return
+    elif ESCAPES[escape]:
+        write(ESCAPES[escape])
+    reader.at += len(escape)
 
 
-def _escaping(write: Sink) -> Sink:
+def escaping(write: Sink) -> Sink:
     return lambda text: write(quoted(text)[1:-1])

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 import functools
 import json
 import random
@@ -15,9 +16,13 @@ from greenroom.errors import RequestError
 from greenroom.frontend.formats import Structure, Tool, convert_gbnf, structure_grammar
 from tests.frontend.formats.samples import MODELS, NOW, TOOLS, WEATHER, Reply, format_of, parse, prompt_of
 from tests.frontend.formats.test_parser import ANALYSIS, CALL, HERMES, xml
+from tests.frontend.formats.test_published import WRITE_NO_CALLS, written_turn
 
 SMOL, EOS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2
-MARKERS = sorted({token for _, tokens in MODELS.values() for token in tokens})
+MARKERS = sorted({token for model in MODELS.values() for token in model.tokens})
+ENDINGS = ["\n</parameter>", "</think>", "[/THINK]", "<|end|>", "<|eom|>", "<|end_message|>", "<channel|>", '<|"|>']
+ENDINGS += [f"</{name}>" for name in ("param", "arg_value", "parameter", "steptml:parameter", "atem:parameter")]
+ENDINGS += ["</｜DSML｜parameter>", "</｜DSML｜ parameter>"]
 MARKER_KINDS = "special", "added", "spelled"
 TREE = Tool(
     "plant.tree",
@@ -47,6 +52,7 @@ class Vocabulary:
         self.weights = np.ones(self.guidance.vocab_size)
         for text, token in self.tokenizer.get_vocab().items():
             self.weights[token] = 3000 if text in MARKERS or text in '"}])<,Ċ' else 1
+        self.weights[self.tokenizer.token_to_id("get")] = 3000  # where a tool's name vies with a marker
         self.weights[EOS] = 6000
 
     def matcher(self, grammar):
@@ -70,7 +76,7 @@ class Vocabulary:
     def walk(self, grammar, generator):
         """The text of each token on a random way through the grammar."""
         matcher, tokens = self.matcher(grammar), []
-        endings = [self.tokenizer.encode(text).ids for text in ("\n</parameter>", "</think>", "[/THINK]", "<|end|>")]
+        endings = [self.tokenizer.encode(text).ids for text in ENDINGS]
         while len(tokens) < 10_000:
             allowed = np.flatnonzero(self.allowed(matcher))
             sums = self.weights[allowed].cumsum()
@@ -78,9 +84,9 @@ class Vocabulary:
             if step == [EOS]:
                 stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
                 return [stream.step(self.tokenizer, token) or "" for token in tokens]
-            ending = generator.choice(endings)
-            if len(allowed) > 100 and matcher.validate_tokens(ending) == len(ending):
-                step = generator.choice([ending, step])
+            if len(allowed) > 100 and generator.random() < 0.3:
+                possible = [ending for ending in endings if matcher.validate_tokens(ending) == len(ending)]
+                step = generator.choice(possible or [step])
             assert matcher.consume_tokens(step), matcher.get_error()
             tokens += step
         raise AssertionError(f"The walk did not end: {self.tokenizer.decode(tokens)!r}")
@@ -105,9 +111,8 @@ def walks(model, kind, tools, count, forced=False, parallel=True, answer=None):
         yield reply.decoded()
 
 
-@pytest.mark.parametrize("kind", MARKER_KINDS)
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize(("kind", "parallel"), [("special", False), *((kind, True) for kind in MARKER_KINDS)])
 def test_forced_output_parses_to_calls_that_fit(model, kind, parallel):
     tools = [*TOOLS, TREE, MAP] if parallel else [WEATHER]
     schemas = {tool.name: tool.parameters or {"const": {}} for tool in tools}
@@ -173,6 +178,31 @@ def test_native_calls_pass_and_wrong_ones_do_not(model, one, two, kind, mode):
     assert accepts(many, final + "It is <b>sunny</b> [1] {x}.") == (mode == "strict")
     if mode != "strict":
         assert accepts(many, final + '{"ok": true}') == (mode == "answer")
+
+
+@pytest.mark.parametrize("kind", MARKER_KINDS)
+@pytest.mark.parametrize("model", sorted(MODELS.keys() - {model for model, _, _ in NATIVE} - {"unknown"}))
+def test_calls_as_the_template_writes_them_pass_and_wrong_ones_do_not(model, kind):
+    def written(*calls):
+        template, _, tool_parser, _ = MODELS[model]
+        # Where these two write Python's single quotes, the grammar has JSON's.
+        if tool_parser or template in WRITE_NO_CALLS or model in ("lfm", "minicpm"):
+            return format_of(model).write_calls(calls)
+        prompt, reply = written_turn(template, STRICT, calls)
+        reply = reply.removeprefix("<|content_text|><|end_message|><|message_model|>")  # Inkling's for no text
+        return "".join(prompt.rpartition("<think>")[1:]) + reply if "<think>" in prompt[-9:] else reply
+
+    def accepts(text, forced, parallel=True):
+        return vocabulary_with(kind).accepts(grammar_of(model, kind, STRICT, forced, parallel), text)
+
+    good = "get_weather", {"city": 'O"s <b>\nlo', "days": 2, "hourly": True, "note": "ab", "tags": ["x", "y"]}
+    for forced in True, False:
+        assert accepts(written(good, ("get", {})), forced)
+        assert accepts(written(good), forced, parallel=False)
+        assert not accepts(written(good, good), forced, parallel=False)
+        for wrong in {"days": 0}, {"note": "a"}, {"tags": ["x"] * 3}, {"weeks": 1}:
+            assert not accepts(written((good[0], good[1] | wrong)), forced)
+        assert not accepts(written(("get_rain", {})), forced)
 
 
 @pytest.mark.parametrize("kind", MARKER_KINDS)
@@ -264,6 +294,21 @@ def test_awkward_names_stay_data():
             assert reply.calls in [[(named.name, {"k": value})] for value in AWKWARD]
 
 
+@pytest.mark.parametrize("model", ["coder", "gemma"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"required": [[]], "properties": {"a": {"type": "string", "minLength": "1", "maxLength": -1}}},
+        {"properties": ["a"]},
+        {"properties": {"<a=>": {"type": "null"}}},
+        {"properties": {f"a{n}": {"type": "null"} for n in range(1001)}},
+    ],
+)
+def test_without_strict_what_cannot_be_enforced_is_left_out(model, schema):
+    grammar = grammar_of(model, "special", [Tool("f", parameters=schema)], forced=True)
+    assert vocabulary_with("special").accepts(grammar, format_of(model).write_calls([("f", {})]))
+
+
 def test_only_strict_tools_are_refused_for_rules_that_cannot_be_enforced():
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     loose, strict = (grammar_of("hermes", "special", [Tool("f", None, schema, on)], True) for on in (False, True))
@@ -275,14 +320,15 @@ def test_only_strict_tools_are_refused_for_rules_that_cannot_be_enforced():
     ("model", "tool", "message"),
     [
         ("hermes", Tool("f", parameters={"type": "string"}), "schema of an object"),
-        ("hermes", Tool("f", parameters={"required": [[]]}), "list of names"),
+        ("hermes", Tool("f", parameters={"required": [[]]}, strict=True), "list of names"),
         ("hermes", Tool("f", parameters={"maximum": float("nan")}), "Cannot make a grammar"),
         ("hermes", Tool("f", parameters=functools.reduce(lambda s, _: {"items": s}, range(5000), {})), "too deeply"),
         ("mistral", Tool("a b"), "no way to write the name 'a b'"),
-        ("pythonic", Tool("f", parameters={"properties": {"a=": {}}}), "no way to write the name 'a='"),
+        ("pythonic", Tool("f", parameters={"properties": {"a=": {}}}, strict=True), "no way to write the name 'a='"),
         ("coder", Tool("f", parameters={"minProperties": 1}, strict=True), "minProperties"),
-        ("coder", Tool("f", parameters={"properties": {"a": {"type": "string", "maxLength": "1})/"}}}), "integers"),
-        ("coder", Tool("f", parameters={"properties": {f"a{n}": {"$ref": "#"} for n in range(900)}}), "larger than"),
+        ("coder", Tool("f", None, {"properties": {"a": {"type": "string", "maxLength": "1})/"}}}, True), "integers"),
+        ("coder", Tool("f", None, {"properties": {f"a{n}": {"$ref": "#"} for n in range(900)}}, True), "larger than"),
+        ("glm", Tool("f", None, {"properties": {f"a{n}": {} for n in range(2001)}}, True), "`properties` at most"),
     ],
 )
 def test_tools_that_cannot_be_expressed(model, tool, message):

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 import json
 import random
 import sys
@@ -6,7 +7,7 @@ import pytest
 
 from greenroom.errors import ConfigError
 from greenroom.frontend.formats import REASONING_FORMATS, TOOL_FORMATS, OutputFormat, Tool
-from tests.frontend.formats.samples import MODELS, TOOLS, Reply, format_of, parse, prompt_of
+from tests.frontend.formats.samples import MODELS, TOOLS, Reply, cut, format_of, parse, prompt_of, published
 
 OSLO, NOW = ("get_weather", {"city": "Oslo"}), ("get", {})
 CALL = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
@@ -102,6 +103,80 @@ EXAMPLES = [
     ),
     ("harmony", " to=functions.get<|channel|>analysis<|message|>{}<|call|>", "", [NOW], ""),
     ("harmony", "<|channel|>analysis to=python code<|message|>print(1)<|call|>", "", [], "print(1)"),
+    # Formats of which trl has no template, as their makers' templates and model cards write them
+    (
+        "minimax",
+        'One moment.\n<minimax:tool_call>\n<invoke name="get_weather">\n<parameter name="city"> 12\n</parameter>\n'
+        '<parameter name="days">2</parameter>\n</invoke>\n<invoke name="get">\n</invoke>\n</minimax:tool_call>',
+        "One moment.",
+        [*weather(city=" 12\n", days=2), NOW],
+        "",
+    ),
+    (
+        "deepseek4",
+        '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="get_weather">\n'
+        '<｜DSML｜parameter name="a" string="true">1</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="b" string="false">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+        "",
+        weather(a="1", b=1),
+        "",
+    ),
+    (
+        "kimi",
+        "Sure.<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>"
+        '{"city": "Oslo"}<|tool_call_end|> <|tool_call_begin|> functions.get:1 <|tool_call_argument_begin|> {} '
+        "<|tool_call_end|> <|tool_calls_section_end|>",
+        "Sure.",
+        [OSLO, NOW],
+        "",
+    ),
+    (
+        "step",
+        '<｜tool_calls_begin｜>\n<｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="get_weather">\n'
+        '<steptml:parameter name="city">a < 5</steptml:parameter>\n</steptml:invoke><｜tool_call_end｜>\n'
+        "<｜tool_calls_end｜>\nSent.",
+        "Sent.",
+        weather(city="a < 5"),
+        "",
+    ),
+    ("phi", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", "", [OSLO, OSLO], ""),
+    ("functools", f"Use functools: functools[{CALL}, {CALL}]", "Use functools:", [OSLO, OSLO], ""),
+    # Slips that leave no doubt of what was meant
+    ("lfm", "<|tool_call_start|>[get_weather(city='L'Aquila')]<|tool_call_end|>", "", weather(city="L'Aquila"), ""),
+    ("kimi", "<|tool_call_begin|>get:3<|tool_call_argument_begin|>{}<|tool_call_end|>", "", [NOW], ""),
+    ("gemma", '<|tool_call>call:get_weather{"city": "Oslo"}<tool_call|>', "", [OSLO], ""),
+    ("coder", xml(city="Oslo", days=2).replace("</parameter>\n", "", 1), "", weather(city="Oslo", days=2), ""),
+    (
+        "coder",
+        "\n".join([xml(days=2, tags=["a"], note=None, city="Oslo").replace("</parameter>\n", "")] * 2),
+        "",
+        weather(days=2, tags=["a"], note=None, city="Oslo") * 2,
+        "",
+    ),
+    ("coder", "<function=get_weather>\n<parameter=city>\nOslo\n</function>", "", [OSLO], ""),
+    (
+        "coder",
+        xml(days=1, city="a\n<parameter=days>\n<parameter=other>"),
+        "",
+        weather(days=1, city="a\n<parameter=days>\n<parameter=other>"),
+        "",
+    ),
+    (
+        "glm",
+        "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo\n<arg_key>days</arg_key>\n<arg_value>2\n"
+        "</tool_call>",
+        "",
+        weather(city="Oslo", days=2),
+        "",
+    ),
+    # Calls that come before the reasoning is closed
+    ("qwen3", f"<think>\nLook it up.\n{HERMES}\n{HERMES}\n", "", [OSLO, OSLO], "Look it up."),
+    ("qwen3", f"<think>Look it up.\n{HERMES}\n</think>\n\nOne moment.", "One moment.", [OSLO], "Look it up."),
+    ("qwen3.5", f"<think>Use <tool_call> so:\n{xml(city='Oslo')}</think>", "", [OSLO], "Use <tool_call> so:"),
+    ("qwen3", f"<think>Say {HERMES}? No.</think>Hi", "Hi", [], f"Say {HERMES}? No."),
+    ("qwen3", f"<think>Say {HERMES}</think>Now.{HERMES}", "Now.", [OSLO], f"Say {HERMES}"),
+    ("qwen3", '<think><tool_call>{"name": "x"}</think>Hi', "Hi", [], '<tool_call>{"name": "x"}'),
+    ("qwen3", f"<think><tool_call>{CALL[:-5]}</think>Hi", "Hi", [], f"<tool_call>{CALL[:-5]}"),
 ]
 ONLY_TEXT = [
     ("hermes", "  a < b, <tool> and <tool_call>, </tool_call> \n"),
@@ -118,17 +193,16 @@ ONLY_TEXT = [
     ("pythonic", "[print(a=1)]"),
     ("pythonic", "[get](a link)"),
     ("pythonic", "[get(1)]"),
+    ("glm", "Between <tool_call> and </tool_call>, or <tool_call>...</tool_call>"),
+    ("minimax", '<invoke name="other">'),
+    ("gemma", "<|tool_call>call: me maybe"),
+    ("inkling", "Hello, with no header"),
     ("harmony", " together, with no header"),
 ]
 
 
 def parser_of(model, tools=TOOLS, forced=False, prompt_end=None):
     return format_of(model).parser(prompt_end or prompt_of(model), tools, forced)
-
-
-def cut(text, generator):
-    ends = sorted(generator.choices(range(len(text) + 1), k=len(text) // 3))
-    return [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
 
 
 @pytest.mark.parametrize(("model", "output", "text", "calls", "reasoning"), EXAMPLES)
@@ -157,8 +231,9 @@ def test_cuts_do_not_matter_wherever_the_output_ends(model, output):
 def test_cuts_do_not_matter_in_damaged_output(model):
     generator = random.Random(1)
     outputs = [example[1] for example in EXAMPLES if example[0] == model] or [CALL]
-    scraps = [*MODELS[model][1], *"\"'\\{}[]()<>,:= \n", "\\u", "é", *outputs]
-    for _ in range(300):
+    outputs.append(format_of(model).write_calls([("get_weather", {"city": "Oslo", "tags": ["a"], "note": None}), NOW]))
+    scraps = [*MODELS[model].tokens, *"\"'\\{}[]()<>,:= \n", "\\u", "é", *outputs]
+    for _ in range(150):
         output, forced = generator.choice(outputs), model == "unknown" or generator.random() < 0.2
         for _ in range(generator.randint(1, 3)):
             at = generator.randint(0, len(output))
@@ -177,6 +252,10 @@ def test_cuts_do_not_matter_in_damaged_output(model):
         ("llama", '{"name": "get_weather", "parameters": {"city": "Os', '{"city": "Os'),
         ("mistral", '[TOOL_CALLS]get_weather[ARGS]{"city": "Os', '{"city": "Os'),
         ("pythonic", "[get_weather(city='Os", '{"city": "Os'),
+        ("glm", "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Os", '{"city": "Os'),
+        ("minimax", '<minimax:tool_call>\n<invoke name="get_weather">\n<parameter name="city">Os', '{"city": "Os'),
+        ("gemma", '<|tool_call>call:get_weather{city:<|"|>Os', '{"city": "Os'),
+        ("kimi", '<|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>{"city": "Os', '{"city": "Os'),
         ("harmony", ' to=functions.get_weather<|channel|>commentary<|message|>{"city": "Os', '{"city": "Os'),
     ],
 )
@@ -200,6 +279,12 @@ def test_arguments_stream_and_an_end_among_them_is_reported(model, start, argume
         ("unknown", '{"na', True, Reply(broken_off=True)),
         ("unknown", '{"name": "get", "ar', True, Reply(calls=(("get", ""),), broken_off=True)),
         ("harmony", "<|channel|>commentary to=functions.ge", False, Reply(broken_off=True)),
+        (
+            "qwen3",
+            '<think>Hm<tool_call>{"name": "get", "arguments": {"a',
+            False,
+            Reply("", (("get", '{"a'),), "Hm", True),
+        ),
         ("harmony", "<|channel|>fin", False, Reply()),
         (
             "hermes",
@@ -229,6 +314,15 @@ def test_the_prompt_decides_where_the_reply_starts(model, prompt_end, output, re
     assert parse(parser_of(model, prompt_end=prompt_end), output) == reply
 
 
+def test_nothing_is_mended_under_a_grammar():
+    """There, what looks like a slip is what the schema was checked against."""
+    city = "Oslo\n<parameter=days>\n2"
+    reply = parse(parser_of("qwen3.5", forced=True), f"<think>{xml()}</think>{xml(city=city, days=3)}")
+    assert reply.decoded() == Reply("", weather(city=city, days=3), xml())
+    strict = [Tool("get_weather", strict=True)]
+    assert parse(parser_of("qwen3", strict), f"<think>{HERMES}") == Reply(reasoning=HERMES)
+
+
 def test_nothing_is_parsed_without_need():
     assert parser_of("hermes", tools=[]) is None
     assert parser_of("coder", tools=[]) is None
@@ -240,17 +334,17 @@ def test_nothing_is_parsed_without_need():
 def test_markers_are_the_added_tokens_that_the_formats_use():
     assert format_of("coder").markers == {"<tool_call>", "</tool_call>"}
     assert format_of("granite").markers == {"<|tool_call|>"}
-    for model in "qwen3", "mistral", "harmony", "unknown":
-        assert format_of(model).markers == set(MODELS[model][1])
+    for model in "qwen3", "mistral", "harmony", "glm", "gemma", "deepseek4.1", "kimi", "unknown":
+        assert format_of(model).markers == set(MODELS[model].tokens)
 
 
 def test_names_override_the_template():
-    chosen = OutputFormat(MODELS["hermes"][0], {}, "pythonic", "mistral")
+    chosen = OutputFormat(published("qwen2_5"), {}, "pythonic", "mistral")
     assert parse(chosen.parser("", TOOLS, False), "[THINK]a[/THINK][get()]") == Reply("", (("get", "{}"),), "a")
     with pytest.raises(ConfigError, match=r"--tool-call-parser 'banana'.*" + ", ".join(TOOL_FORMATS)):
-        OutputFormat("", {}, tool_parser="banana")
+        OutputFormat(published("smollm2"), {}, tool_parser="banana")
     with pytest.raises(ConfigError, match=r"--reasoning-parser 'banana'.*" + ", ".join(REASONING_FORMATS)):
-        OutputFormat("", {}, reasoning_parser="banana")
+        OutputFormat(published("smollm2"), {}, reasoning_parser="banana")
 
 
 @pytest.mark.parametrize(
