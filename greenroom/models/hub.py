@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,9 +41,9 @@ def fetch(name: str, revision: str | None, files: list[str]) -> Path:
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
-    """None if there is no such file."""
+    """None if there is no such file. Python's own parser takes the Infinity that some published configs have."""
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind) if path.exists() else None
+        return msgspec.convert(json.loads(path.read_text("utf-8-sig")), kind) if path.exists() else None
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path} is not valid: {error}") from None
 

@@ -1,7 +1,9 @@
 """From a folder to a model."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import transformers
@@ -15,6 +17,7 @@ from greenroom.messages import ModelInfo, WeightFile
 from greenroom.models.builder import Builder
 from greenroom.models.checkpoint import Checkpoint, RandomWeights
 from greenroom.models.families import FAMILIES, text_part
+from greenroom.models.hub import read_json
 from greenroom.models.model import Model
 from greenroom.models.quantization.planner import Planner
 from greenroom.models.team import Team
@@ -29,8 +32,8 @@ SIZES = (
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
+    settings = read_json(folder / "config.json", dict[str, Any]) or {}
     try:
-        settings, _ = PreTrainedConfig.get_config_dict(folder)
         kind, architectures = settings.get("model_type"), settings.get("architectures") or ()
         if "auto_map" in settings and not (kind in CONFIG_MAPPING and set(architectures) <= set(dir(transformers))):
             raise ValueError(f"this {kind} model needs the remote code in auto_map, which Greenroom does not run")
@@ -39,6 +42,9 @@ def read_config(folder: Path) -> PreTrainedConfig:
         for name in SIZES:
             if isinstance(settings.get(name), int) and settings[name] < 1:
                 raise ValueError(f"{name} must be positive, not {settings[name]}")
+        for name, value in settings.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"{name} must be finite, not {value}")
         return text_part(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # transformers has no one type for a bad file
         raise ConfigError(f"Cannot use {folder / 'config.json'}: {error}") from error
@@ -114,12 +120,6 @@ def load_models(
         prefix = f"{number} "
         build.assign_weights({key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)})
     return declared
-
-
-def load_weights(
-    config: EngineConfig, info: ModelInfo, kernels: Kernels, team: Team, shared: Descriptor | None
-) -> tuple[Builder, Model]:
-    return load_models(config, info, kernels, team, shared)[0]
 
 
 def _pack(config: EngineConfig, info: ModelInfo, build: Builder) -> Iterator[tuple[str, Tensor]]:

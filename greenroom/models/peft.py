@@ -27,14 +27,15 @@ PLAIN: dict[str, list[Any]] = {
     "bias": ["none"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
 }
+MOST_ALPHA = 1e30  # which rules out NaN and infinity
 # Of a model that is served without them. A target such as q_proj matches their layers too.
 VISION_PARTS = {"vision_tower", "vision_model", "multi_modal_projector"}
 
 
 class Scaling(msgspec.Struct):
-    lora_alpha: Annotated[float, msgspec.Meta(gt=0)] = 8
+    lora_alpha: Annotated[float, msgspec.Meta(gt=0, le=MOST_ALPHA)] = 8
     use_rslora: bool = False
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, Annotated[float, msgspec.Meta(ge=-MOST_ALPHA, le=MOST_ALPHA)]] | None = None
 
     def of(self, module: str, rank: int) -> float:
         alphas = (

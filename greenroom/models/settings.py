@@ -33,14 +33,13 @@ ROPE_KEYS = {
 # Keys that some families, or other programs, act on, each with the value at which it does nothing. A key that needs
 # weights of its own, such as qkv_bias, is left to the check of the checkpoint.
 FOREIGN_KEYS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("use_bidirectional_attention", "alibi", "use_alibi", "rope_interleaved", "rope_traditional"), False
-    ),
+    **dict.fromkeys(("use_bidirectional_attention", "alibi", "use_alibi"), False),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), 0),
-    **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier", "rope_ratio"), 1),
+    **dict.fromkeys(("logit_scale", "logits_scaling", "embedding_multiplier", "residual_multiplier"), 1),
 }
-# What transformers' code for these types does, whatever the key says. The publishers' own code reads the key.
+# What transformers' code for these types does, whatever the key says. Other programs read the key.
 FIXED_KEYS: dict[str, dict[str, Any]] = {
+    "llama": {"rope_interleaved": False, "rope_traditional": False},
     "minimax_m2": {"scoring_func": "sigmoid"},
     "mimo_v2_flash": {"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 }
@@ -115,8 +114,8 @@ def every_setting_read(config: PreTrainedConfig) -> Iterator[None]:
         yield
     finally:
         kind.__getattribute__ = get_attribute
-    for ignored in (*_ignored_undeclared(config, read), *(_ignored(config, read) if built_in else ())):
-        raise _refusal(config, ignored)
+    if ignored := [*_ignored_undeclared(config, read), *(_ignored(config, read) if built_in else ())]:
+        raise _refusal(config, ignored[0])
 
 
 def _refusal(config: PreTrainedConfig, setting: str) -> ConfigError:

@@ -11,7 +11,7 @@ from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError
 from greenroom.inspection.inspector import inspect_model
 from greenroom.kernels.reference import ReferenceKernels
-from greenroom.models.loading import load_weights
+from greenroom.models.loading import load_models
 from greenroom.models.team import Team
 from greenroom.stores.mooncake import import_libraries
 from tests.actors.test_supervision import begun, settle
@@ -183,4 +183,4 @@ def test_a_worker_does_not_restart_on_other_weights_under_the_same_store(tmp_pat
     info, kernels = inspect_model(config), ReferenceKernels()
     write_tiny_model(tmp_path, vocab_size=301, initializer_range=0.1)
     with pytest.raises(ConfigError, match="have changed"):
-        load_weights(config, info, kernels, Team(config, kernels, None), None)
+        load_models(config, info, kernels, Team(config, kernels, None), None)
