@@ -22,9 +22,27 @@ class Call(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CustomCall(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct):
-    function: Call
+    function: Call | None = None
     id: str | None = None
+    custom: CustomCall | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.function or self.custom):
+            raise ValueError("a tool call needs `function`")
+
+    @property
+    def call(self) -> Call:
+        """A custom tool takes one text, which templates can show only as an argument."""
+        if self.custom:
+            return Call(self.custom.name, {"input": self.custom.input})
+        assert self.function
+        return self.function
 
 
 class ChatMessage(Struct):
@@ -36,8 +54,12 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    audio: Any = None
 
     def __post_init__(self) -> None:
+        if self.audio:
+            raise ValueError("only text content is supported, not `audio`")
         if self.function_call and not self.tool_calls:
             self.tool_calls = [ToolCall(self.function_call)]
 
@@ -56,12 +78,38 @@ class NamedChoice(Struct):
     type: Literal["function"] = "function"
 
 
+class NamedSchema(Struct, kw_only=True):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(NamedSchema):
+    """Responses and Messages have the schema at this level."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def named(self) -> NamedSchema:
+        return self.json_schema or self
+
+    def described(self) -> dict[str, Any] | None:
+        """For a prompt. None if there is no schema."""
+        named = self.named
+        if self.type != "json_schema":
+            return None
+        return {"name": named.name or "response", "description": named.description or "", "schema": named.schema}
+
+
 class Chat(Struct):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     tools: Annotated[list[ToolOffer], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Meta(pattern="^[a-z]{1,16}$")] | None = None
+    response_format: ResponseFormat | None = None
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
@@ -93,7 +141,7 @@ def text_of(content: str | list[ContentPart] | None, field: str = "messages") ->
     if not isinstance(content, list):
         return content or ""
     for part in content:
-        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+        if part.type not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
             raise RequestError(f"Only text content is supported, not a part of type {part.type[:40]!r}", field)
         if part.text is None and part.refusal is None:
             raise RequestError(f"A part of type {part.type!r} needs `text`", field)

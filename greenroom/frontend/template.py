@@ -2,69 +2,127 @@
 
 import contextlib
 import inspect
-import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, RequestError
-from greenroom.frontend.chats import Chat, ChatMessage, ToolCall, text_of
+from greenroom.frontend.chat.abilities import Abilities
+from greenroom.frontend.chat.coverage import first_missing, numbered
+from greenroom.frontend.chat.fitting import fit
+from greenroom.frontend.chat.harmony import write_harmony
+from greenroom.frontend.chat.history import Json, Message, count_opening, history_of
+from greenroom.frontend.chat.probes import probe
+from greenroom.frontend.chat.time_limit import time_limit
+from greenroom.frontend.chat.tools import described, flattened, listing, with_keyword_parameters_told
+from greenroom.frontend.chat.writer import Writer
+from greenroom.frontend.chats import Chat
 from greenroom.frontend.formats import OutputFormat
 from greenroom.frontend.tokenizer import BREAKER, Tokenizer
+
+UNREADABLE_CALLS = (
+    "The chat template shows tools, but the model writes its calls in a format that Greenroom cannot read. "
+    "`tools` are refused unless `tool_choice` forces a call; --tool-call-parser can name the format"
+)
 
 
 class ChatTemplate:
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
-        self._pretrained, self._variables = tokenizer.pretrained, config.default_chat_template_kwargs or {}
+        self._pretrained = tokenizer.pretrained
+        self._defaults = config.default_chat_template_kwargs or {}
         if config.chat_template:
             self._pretrained.chat_template = _read_template(config.chat_template)
-        template = self._pretrained.chat_template or ""
-        self._source = "".join(template.values()) if isinstance(template, dict) else template
+        self._reserved = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
+        if reserved := self._reserved & self._defaults.keys():
+            raise ConfigError(f"--default-chat-template-kwargs cannot set {min(reserved)}")
+
         self.format = OutputFormat(
-            self._source, tokenizer.added_tokens, config.tool_call_parser, config.reasoning_parser
+            self._apply,
+            tokenizer.added_tokens,
+            config.tool_call_parser,
+            config.reasoning_parser,
+            response_template=getattr(self._pretrained, "response_template", None),
         )
         self.marker_ids = {key for text, key in tokenizer.added_tokens.items() if text in self.format.markers}
-        # Some models' turn markers are not marked special. Tags such as <think> are text that users do write.
-        controls = [
-            text
-            for text, key in tokenizer.added_tokens.items()
-            if key in tokenizer.special_ids or (text[0] in "<[" and text in self._source and key not in self.marker_ids)
-        ]
-        self._controls = re.compile("|".join(re.escape(text) for text in controls if len(text) > 1) or "(?!)")
-        self._reserved = inspect.signature(self._pretrained.apply_chat_template).parameters.keys()
-        if reserved := self._reserved & self._variables.keys():
-            raise ConfigError(f"--default-chat-template-kwargs cannot set {min(reserved)}")
+        self._controls = self._control_pattern(tokenizer)
+        self._without_tools = probe(self._apply, self.format, with_tools=False)
+        self._with_tools = probe(self._apply, self.format, with_tools=True)
+
+    @property
+    def warning(self) -> str | None:
+        """What the operator should hear at the start."""
+        is_unreadable = self._pretrained.chat_template and self._with_tools.tools and not self.format.readable
+        return UNREADABLE_CALLS if is_unreadable else None
 
     def render(self, chat: Chat) -> str:
         """The only control tokens in the result are the template's own: those in the chat are broken by `BREAKER`."""
-        self._check(chat)
-        effort, variables = chat.reasoning_effort, dict(self._variables)
-        if effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        names = {call.id: call.function.name for message in chat.messages for call in message.tool_calls or ()}
-        given = {
-            "tools": [{"type": "function", "function": _described(offer.function)} for offer in chat.tools] or None,
-            "documents": chat.documents or None,
-        }
+        abilities = self._with_tools if chat.tools else self._without_tools
+        self._check(chat, abilities)
+        history = history_of(chat.messages, self._as_text)
+        tools = self._as_text([described(offer.function) for offer in chat.tools])
+        if tools and chat.forces_call and not abilities.tools:
+            history.insert(count_opening(history), listing(tools))
+        if not abilities.keyword_parameters:
+            tools = list(map(with_keyword_parameters_told, tools))
+        with time_limit(history):
+            return self._write_somehow(chat, history, tools, abilities)
+
+    def _write_somehow(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
         try:
-            return self._pretrained.apply_chat_template(
-                [self._message(message, names) for message in chat.messages],
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                **variables | self._as_text(given | chat.chat_template_kwargs),
-            )
+            return self._write(chat, history, tools, abilities)
         except RequestError:
+            # No probe foresees every schema and every history, so plainer forms get a try.
+            lenient = replace(abilities, blank=" ")
+            retries = (tools, lenient), (list(map(flattened, tools)), lenient), (tools, abilities.plainest())
+            for plain_tools, plain_abilities in retries:
+                with contextlib.suppress(RequestError):
+                    return self._write(chat, history, plain_tools, plain_abilities)
             raise
+
+    def _write(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
+        writer, options = Writer(self._apply, self.format, abilities), self._options(chat)
+        try:
+            if abilities.is_harmony:
+                answer = chat.response_format and self._as_text(chat.response_format.described())
+                return write_harmony(writer, history, tools, answer, **options)
+            fitted = fit(history, abilities, self.format, awaits_reply=chat.add_generation_prompt)
+            prompt, shown = writer.write(fitted, tools, **options), tools if abilities.tools else []
+            missing = first_missing(prompt, fitted, shown)
+            if missing:
+                # Templates also edit text on purpose, as when they take `/no_think` out. Plain words tell which it is.
+                plain_words = numbered(fitted)
+                missing = first_missing(writer.write(plain_words, tools, **options), plain_words, shown)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template refused the messages: {str(error)[:500]}", "messages") from error
+        if missing:
+            raise RequestError(f"The model's chat template leaves out {missing}; see --chat-template", "messages")
+        return prompt
 
-    def _check(self, chat: Chat) -> None:
-        if not self._source:
+    def _options(self, chat: Chat) -> Json:
+        """The arguments of `apply_chat_template`, besides the messages and the tools."""
+        options: Json = {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+            "documents": self._as_text(chat.documents or None),
+        }
+        if effort := chat.reasoning_effort:
+            options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return options | self._as_text(chat.chat_template_kwargs)
+
+    def _apply(self, messages: list[Json], tools: Any, add_generation_prompt: bool, **variables: Any) -> str:
+        return self._pretrained.apply_chat_template(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=False,
+            **self._defaults | variables,
+        )
+
+    def _check(self, chat: Chat, abilities: Abilities) -> None:
+        if not self._pretrained.chat_template:
             problem = "The model has no chat template. Use completions, or start with --chat-template"
             raise RequestError(problem, "messages")
         if chat.add_generation_prompt and chat.continue_final_message:
@@ -72,30 +130,24 @@ class ChatTemplate:
             raise RequestError(problem, "continue_final_message")
         if reserved := self._reserved & chat.chat_template_kwargs.keys():
             raise RequestError(f"`chat_template_kwargs` cannot set `{min(reserved)}`", "chat_template_kwargs")
-        for field, used in (("tools", chat.tools and chat.tool_choice == "auto"), ("documents", chat.documents)):
-            if used and field not in self._source:
-                raise RequestError(f"The model's chat template has no place for `{field}`; see --chat-template", field)
+        if chat.documents and not abilities.documents:
+            raise RequestError(_no_place_for("documents"), "documents")
+        if chat.tools and chat.tool_choice == "auto":
+            if not abilities.tools:
+                raise RequestError(_no_place_for("tools"), "tools")
+            if not self.format.readable:
+                raise RequestError(UNREADABLE_CALLS, "tools")
 
-    def _message(self, message: ChatMessage, tool_names: dict[str | None, str]) -> dict[str, Any]:
-        if message.content is None and message.role != "assistant":
-            raise RequestError(f"A {message.role} message needs `content`", "messages")
-        role = "system" if message.role == "developer" and "developer" not in self._source else message.role
-        content, calls = text_of(message.content), [_call(call) for call in message.tool_calls or ()]
-        optional = {
-            "name": message.name or (message.tool_call_id and tool_names.get(message.tool_call_id)),
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id,
-            **dict.fromkeys(
-                ("reasoning", "reasoning_content", "thinking"), message.reasoning or message.reasoning_content
-            ),
-        }
-        if content and calls:
-            del optional["thinking"]  # gpt-oss's template refuses all three at once
-        shown = self._as_text({"role": role, "content": content} | {key: own for key, own in optional.items() if own})
-        if calls and "tool_calls" not in self._source:  # such a template expects them as the model wrote them
-            functions = [call["function"] for call in shown["tool_calls"]]
-            shown["content"] += self.format.call_opener + json.dumps(functions, ensure_ascii=False)
-        return shown
+    def _control_pattern(self, tokenizer: Tokenizer) -> re.Pattern[str]:
+        """Some models' turn markers are not marked special. Tags such as <think> are text that users do write."""
+        template = self._pretrained.chat_template or ""
+        source = "".join(template.values()) if isinstance(template, dict) else template
+        controls = [
+            text
+            for text, key in tokenizer.added_tokens.items()
+            if key in tokenizer.special_ids or (text[0] in "<[" and text in source and key not in self.marker_ids)
+        ]
+        return re.compile("|".join(re.escape(text) for text in controls if len(text) > 1) or "(?!)")
 
     def _as_text(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -107,17 +159,8 @@ class ChatTemplate:
         return value
 
 
-def _described(tool: Any) -> dict[str, Any]:
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    arguments: Any = call.function.arguments or {}
-    if isinstance(arguments, str):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # a reply may have been cut short
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+def _no_place_for(field: str) -> str:
+    return f"The model's chat template has no place for `{field}`; see --chat-template"
 
 
 def _read_template(file_or_text: str) -> str:

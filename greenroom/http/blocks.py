@@ -31,6 +31,7 @@ class BlocksExchange(StreamingExchange):
     """An unstreamed reply goes through the same steps, and only sends no events."""
 
     unsupported = UNSUPPORTED | {"n": [1], "prompt_logprobs": [], "response_format": [], "echo": [False]}
+    repeats_output = True
     last: Delta
 
     def start_chat(self, chat: Json, sampling: Json, streamed: bool) -> Request:

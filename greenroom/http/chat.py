@@ -5,10 +5,10 @@ from collections import Counter
 from greenroom.errors import RequestError, checked
 from greenroom.frontend.chats import Chat, new_call_id
 from greenroom.frontend.generation import Delta, Part
-from greenroom.frontend.outputs import prompt_logprobs_of
 from greenroom.frontend.requests import Request
 from greenroom.http.exchange import Json
 from greenroom.http.openai import UNSUPPORTED, ChoicesExchange, describe_scores
+from greenroom.http.replies import encoded_prompt_logprobs
 from greenroom.sampling import Count, TokenLimit
 
 
@@ -53,7 +53,7 @@ class ChatCompletion(ChoicesExchange):
         if first.first and self.delivery.return_token_ids:
             extras["prompt_token_ids"] = first.prompt.tokens
         if first.extra:
-            extras["prompt_logprobs"] = prompt_logprobs_of(first, self.maker.tokenizer)
+            extras["prompt_logprobs"] = encoded_prompt_logprobs(first, self.maker.tokenizer)
         return extras
 
     def _message(self, index: int, parts: list[Part]) -> Json:

@@ -1,17 +1,21 @@
 """What OpenAI's dialects have in common."""
 
+import re
 import time
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from greenroom.errors import GreenroomError, RequestError, checked
+from greenroom.frontend.chats import ResponseFormat
 from greenroom.frontend.generation import Delta, Scored
 from greenroom.frontend.requests import Request
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.http.exchange import Json, StreamingExchange
-from greenroom.http.replies import describe_error, encode_json
+from greenroom.http.replies import describe_error, encode_json, pre_encoded
 
 UNSUPPORTED: dict[str, list[Any]] = {
     "audio": [],
@@ -42,28 +46,35 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(msgspec.Struct, kw_only=True):
-    schema: Json | None = None
-    strict: bool | None = None
+def make_formatted(make: Callable[[Json], Request], fields: Json, form: ResponseFormat | None, name: str) -> Request:
+    """The request, with a response format as its structured outputs. Errors call it `name`, as the client does."""
+    if form is None or form.type == "text":
+        return make(fields)
+    if "structured_outputs" in fields:
+        raise RequestError(f"Give `{name}` or `structured_outputs`, not both", name)
+    if form.type == "json_object":
+        structure: Json = {"json_object": True}
+    elif form.named.schema is None:
+        raise RequestError(f"`{name}` has no schema", name)
+    else:
+        structure = {"json": form.named.schema, "lenient": not form.named.strict}
+    with renaming("structured_outputs", name):
+        request = make(fields | {"structured_outputs": structure})
+    if request.guide_field == "structured_outputs":  # its grammar is vetted later
+        request.guide_field = name
+    return request
 
 
-class ResponseFormat(NamedSchema):
-    """Responses and Messages have the schema at this level."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    def apply(self, fields: Json, name: str) -> None:
-        """Put it into `fields` as structured outputs."""
-        named = self.json_schema or self
-        if self.type == "text":
-            return
-        if "structured_outputs" in fields:
-            raise RequestError(f"Give `{name}` or `structured_outputs`, not both", name)
-        if self.type == "json_schema" and named.schema is None:
-            raise RequestError(f"`{name}` has no schema", name)
-        schema = {"json": named.schema, "lenient": not named.strict}
-        fields["structured_outputs"] = schema if self.type == "json_schema" else {"json_object": True}
+@contextmanager
+def renaming(field: str, name: str) -> Iterator[None]:
+    """An error about a field that a dialect has translated names it as the client sent it."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param == field:
+            error.param = name
+            error.args = (re.sub(rf"`{field}\b[^`]*`", f"`{name}`", str(error)),)
+        raise
 
 
 class Delivery(msgspec.Struct):
@@ -94,12 +105,7 @@ class ChoicesExchange(StreamingExchange):
         }
         if delivery.stream and fields.get("prompt_logprobs"):
             raise RequestError("`prompt_logprobs` cannot be streamed", "prompt_logprobs")
-        if delivery.response_format:
-            delivery.response_format.apply(fields, "response_format")
-        request = self.make_request(fields)
-        if delivery.response_format and request.guide_field == "structured_outputs":
-            request.guide_field = "response_format"
-        return request
+        return make_formatted(self.make_request, fields, delivery.response_format, "response_format")
 
     @abstractmethod
     def make_request(self, fields: Json) -> Request: ...
@@ -132,13 +138,14 @@ class ChoicesExchange(StreamingExchange):
         )
 
     def _reply(self, deltas: list[Delta]) -> Json:
-        choices = []
+        choices = list[Json | msgspec.Raw]()
         for delta in deltas:
-            choices.append(choice := self.choice(delta))
+            choice = self.choice(delta)
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason
             if self.delivery.return_token_ids:
                 choice["token_ids"] = delta.tokens
+            choices.append(choice if self.streamed else pre_encoded(choice))
         return {**self._envelope, "choices": choices, **self.extras(deltas)}
 
     def _usage(self) -> Json:
@@ -147,13 +154,14 @@ class ChoicesExchange(StreamingExchange):
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
 
-def describe_scores(tokenizer: Tokenizer, scored: Scored, name_of: Any = None) -> Json:
+def describe_scores(tokenizer: Tokenizer, scored: Scored, name_of: Any = None) -> msgspec.Raw:
     def entry(token: int, logprob: float) -> Json:
         name = (name_of or tokenizer.token_text)(token)
         return {"token": name, "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
 
     token, _, scores = scored
-    return entry(token, scores.logprob) | {"top_logprobs": list(map(entry, scores.top_ids, scores.top_logprobs))}
+    alternatives = list(map(entry, scores.top_ids, scores.top_logprobs))
+    return pre_encoded(entry(token, scores.logprob) | {"top_logprobs": alternatives})
 
 
 def _event(content: Json) -> bytes:

@@ -1,40 +1,62 @@
 """OpenAI's /v1/responses: the request, as a chat."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
 
-from greenroom.frontend.chats import ContentPart, text_of
+from greenroom.errors import checked
+from greenroom.frontend.chats import ContentPart, ResponseFormat, text_of
 from greenroom.http.exchange import Json
-from greenroom.http.openai import ResponseFormat
 from greenroom.sampling import Count, TokenLimit
 
 Short = Annotated[str, msgspec.Meta(max_length=512)]
+# Items of any other type hold what only OpenAI can read, or come from tools that OpenAI defines.
+ItemType = Literal[
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "item_reference",
+]
+NEEDED_FIELDS = {
+    "message": ("role", "content"),
+    "function_call": ("name",),
+    "function_call_output": ("output",),
+    "custom_tool_call": ("name", "input"),
+    "custom_tool_call_output": ("output",),
+    "item_reference": ("id",),
+}
 
 
 class Item(Struct, omit_defaults=True):
-    type: Literal["message", "reasoning", "function_call", "function_call_output", "item_reference"] | None = None
+    type: ItemType | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
     output: str | list[ContentPart] | None = None
 
     def __post_init__(self) -> None:
-        if self.id and not (self.type or self.role):
-            self.type = "item_reference"
-        needed = {
-            "item_reference": ("id",),
-            "reasoning": (),
-            "function_call": ("name",),
-            "function_call_output": ("output",),
-        }
-        for name in needed.get(self.type or "", ("role", "content")):
+        if self.type is None:
+            self.type = "item_reference" if self.id and not self.role else "message"
+        for name in NEEDED_FIELDS.get(self.type, ()):
             if getattr(self, name) is None:
-                raise ValueError(f"an item of type {self.type or 'message'} needs `{name}`")
+                raise ValueError(f"an item of type {self.type} needs `{name}`")
+
+    def as_call(self) -> Json:
+        name = f"{self.namespace}.{self.name}" if self.namespace else self.name
+        if self.type == "custom_tool_call":
+            return {"id": self.call_id, "custom": {"name": name, "input": self.input}}
+        return {"id": self.call_id, "function": {"name": name, "arguments": self.arguments}}
 
 
 class Tool(Struct):
@@ -88,25 +110,72 @@ class Fields(Struct):
             "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
+            "response_format": self.text.format,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
 
 
-def _messages(items: list[Item]) -> list[Json]:
-    """The assistant's items in a row are one message."""
-    messages = list[Json]()
-    for item in items:
-        text = text_of(item.output if item.type == "function_call_output" else item.content, "input")
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
-        elif item.type in (None, "message") and item.role != "assistant":
-            messages.append({"role": item.role, "content": text})
+class _TypedItem(Struct):
+    type: ItemType | None = None
+
+
+class _TypedFunction(Struct):
+    type: Literal["function"]
+
+
+class _Types(Struct):
+    input: str | list[_TypedItem] = []
+    tools: list[_TypedFunction] = []
+    tool_choice: str | _TypedFunction = "auto"
+
+
+def read_fields(fields: Json) -> Fields:
+    """Types go first, so that what is not supported is refused for its type, not for one of its fields."""
+    checked(fields, _Types)
+    return checked(fields, Fields)
+
+
+@dataclass(slots=True)
+class _Turn:
+    """The assistant's reasoning, text and calls are items of their own, but one message."""
+
+    reasoning: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    awaits_results: bool = False
+
+    def takes(self, item: Item) -> bool:
+        """Whatever stands between calls and their results belongs to their turn."""
+        if item.type in ("message", "reasoning") and not self.awaits_results:
+            return not (self.texts or self.calls)
+        return True
+
+    def add(self, item: Item) -> None:
+        if item.type == "message":
+            self.texts.append(text_of(item.content, "input"))
+        elif item.type == "reasoning":
+            self.reasoning.append(text_of(item.content or item.summary, "input"))
         else:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
-            if item.type == "function_call":
-                call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
-                messages[-1]["tool_calls"].append(call)
-            else:
-                messages[-1]["reasoning" if item.type == "reasoning" else "content"] += text
-    return messages
+            self.calls.append(item.as_call())
+
+    def as_message(self) -> Json:
+        content, reasoning = "\n".join(self.texts), "".join(self.reasoning)
+        return {"role": "assistant", "content": content or None, "reasoning": reasoning, "tool_calls": self.calls}
+
+
+def _messages(items: list[Item]) -> list[Json]:
+    messages = list[Json | _Turn]()
+    answered = {item.call_id for item in items if item.output is not None}
+    for item in items:
+        if item.type in ("function_call_output", "custom_tool_call_output"):
+            content = text_of(item.output, "input")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "name": item.name, "content": content})
+        elif item.type == "message" and item.role != "assistant":
+            messages.append({"role": item.role, "content": text_of(item.content, "input")})
+        else:
+            turn = messages[-1] if messages else None
+            if not (isinstance(turn, _Turn) and turn.takes(item)):
+                messages.append(turn := _Turn())
+            turn.add(item)
+            turn.awaits_results |= bool(turn.calls) and item.call_id in answered
+    return [message.as_message() if isinstance(message, _Turn) else message for message in messages]

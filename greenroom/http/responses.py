@@ -3,20 +3,21 @@
 import itertools
 import secrets
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
-from greenroom.errors import GreenroomError, RequestError, checked
+from greenroom.errors import GreenroomError, RequestError
 from greenroom.frontend.generation import Delta, Part, Scored
 from greenroom.frontend.requests import Request
 from greenroom.http.blocks import Block, BlocksExchange
 from greenroom.http.exchange import Exchange, Json
-from greenroom.http.openai import describe_scores
+from greenroom.http.openai import describe_scores, make_formatted, renaming
 from greenroom.http.replies import JsonResponse, describe_error, encode_json
-from greenroom.http.response_input import Fields, Item
+from greenroom.http.response_input import Fields, Item, read_fields
 from greenroom.http.server import ApiServer
 from greenroom.http.tokens import TokenCount
 
@@ -43,17 +44,17 @@ class Response(BlocksExchange):
         return Exchange.is_light(body) and b'id"' not in body  # an id may stand for a long history
 
     def translate(self, fields: Json) -> Request:
-        own, store = checked(fields, Fields), self.server.store
+        own, store = read_fields(fields), self.server.store
         self._history, self._key = _history(self, own), secrets.token_hex(24)
-        if own.text.format:
-            own.text.format.apply(fields, "text")
         scored = own.top_logprobs is not None or "message.output_text.logprobs" in own.include
         sampling = {
             "max_tokens": own.max_output_tokens or fields.get("max_tokens"),
             "logprobs": (own.top_logprobs or 0) if scored else None,
         }
         fields = {name: value for name, value in (fields | sampling).items() if value is not None}
-        request = self.start_chat(own.as_chat(self._history), fields, own.stream)
+        start = partial(self.start_chat, own.as_chat(self._history), streamed=own.stream)
+        with renaming("messages", "input"):
+            request = make_formatted(start, fields, own.text.format, "text.format")
         self._numbers, self._output = itertools.count(), list[Json]()
         self._head: Json = {
             "id": f"resp_{self._key}",
@@ -161,8 +162,12 @@ class InputTokens(TokenCount):
     is_light = Response.is_light
 
     def chat(self, fields: Json) -> Json:
-        own = checked(fields, Fields)
+        own = read_fields(fields)
         return own.as_chat(_history(self, own))
+
+    def translate(self, fields: Json) -> None:
+        with renaming("messages", "input"):
+            super().translate(fields)
 
     def whole(self, deltas: list[Delta]) -> Json:
         return super().whole(deltas) | {"object": "response.input_tokens"}
