@@ -39,6 +39,8 @@ class Verdict(msgspec.Struct):
 
 
 def judge(grammars: Grammars, grammar: str, detail: Detail) -> Verdict:
+    seconds = 0.0
+
     def fault_of(text: str) -> str:
         nonlocal seconds
         started = time.thread_time()
@@ -46,7 +48,6 @@ def judge(grammars: Grammars, grammar: str, detail: Detail) -> Verdict:
         seconds = time.thread_time() - started
         return "no text fits it" if "NoExtensionBias" in fault else fault.removesuffix("<non-verbose/>").strip()
 
-    seconds = 0.0
     try:
         finished, fault = finish(grammar, detail, fault_of)
     except SchemaError as error:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from fractions import Fraction
 from typing import Any
 
 from greenroom.frontend.formats.schemas import Schema, listed_values
@@ -15,6 +16,7 @@ UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[
 FORMAT_PATTERNS = {f"uuid{version}": UUID % version for version in range(1, 9)}  # as pydantic names them
 KEY_PATTERNS = {"uuid": UUID % "[1-8]", "date": r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$"} | FORMAT_PATTERNS
 ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+LISTED_NAMES = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")  # such as ^a$ and ^(a|b)$
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "contains", *DEPENDENCIES}
 UNREACHABLE_SIZE = 2**31 - 1  # no reply is so long
 MOST_SET_MEMBERS = 5  # each ordered selection of them is listed
@@ -30,6 +32,10 @@ def restate(rules: Schema, references: References) -> None:
     _dependencies(rules)
     if "propertyNames" in rules:
         _property_names(rules, references.resolved(rules["propertyNames"]))
+    _listed_patterns(rules)
+    if "multipleOf" in rules and "number" not in type_names(rules):
+        # Given a fraction, llguidance may not see that no integer in the range fits, until a reply is stuck there.
+        rules["multipleOf"] = Fraction(str(rules["multipleOf"])).numerator
     if "uniqueItems" in rules:
         _unique_items(rules, references.resolved(rules.get("items")))
     for keyword in ("maxLength", "maxItems", "maxProperties"):
@@ -61,6 +67,8 @@ def _formats(rules: Schema) -> None:
     name = rules.get("format")
     if name == "duration" and rules.get("pattern") == ZOD_DURATION:
         del rules["pattern"]  # all that the format admits matches it
+    if name == "time" and "pattern" in rules:
+        del rules["format"]  # it needs a time zone, which zod's pattern rules out
     if name in FORMAT_PATTERNS:
         rules.setdefault("pattern", FORMAT_PATTERNS[name])
     if name not in ENFORCED_FORMATS:
@@ -126,6 +134,15 @@ def _property_names(rules: Schema, names: Any) -> None:
         return
     rules["additionalProperties"] = False
     del rules["propertyNames"]
+
+
+def _listed_patterns(rules: Schema) -> None:
+    """If `properties` has each name that a pattern matches, llguidance admits a comma that no name can follow."""
+    for pattern, part in rules.get("patternProperties", {}).items():
+        listed = rules.get("properties", {})
+        if (match := LISTED_NAMES.fullmatch(pattern)) and (names := {*(match[1] or match[2]).split("|")}) <= {*listed}:
+            rules["properties"] = listed | {name: {"allOf": [listed[name], part]} for name in names}
+            rules["patternProperties"] = {key: one for key, one in rules["patternProperties"].items() if key != pattern}
 
 
 def _key_pattern(names: Schema) -> str | None:

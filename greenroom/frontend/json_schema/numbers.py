@@ -49,8 +49,8 @@ def _upper_bound(
     One that is too far out is moved in. If lenient it is left out instead, so that no valid number is ruled out.
     """
     given = []
-    if is_number(inclusive := schema.get(inclusive_key)):
-        given.append((sign * inclusive, schema.get(exclusive_key) is True))  # as draft 4 says "exclusive"
+    if is_number(schema.get(inclusive_key)):
+        given.append((sign * schema[inclusive_key], schema.get(exclusive_key) is True))  # as draft 4 says "exclusive"
     if is_number(schema.get(exclusive_key)):
         given.append((sign * schema[exclusive_key], True))
     if not given:

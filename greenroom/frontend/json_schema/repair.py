@@ -145,7 +145,7 @@ def _endless_reference(node: Node, endless: set[str]) -> Schema:
         if found := _endless_reference(part, endless):
             return found
     for alternatives in (by_type, node.get("anyOf"), node.get("oneOf")):
-        each = [_endless_reference(part, endless) for part in alternatives or ()]
+        each = [_endless_reference(part, endless) for part in alternatives or () if part is not False]
         if each and all(each):
             return each[0]
     return {}

@@ -148,7 +148,7 @@ class Rewriter:
 
     def _values(self, rules: Schema, place: Place) -> Schema:
         """The type, and the rules for strings, numbers and sizes."""
-        own = {key: rules[key] for key in ("type", "format", "multipleOf") if key in rules}
+        own: Schema = {key: rules[key] for key in ("type", "format", "multipleOf") if key in rules}
         own |= {key: int(rules[key]) for key in SIZES if key in rules}
         types = type_names(rules)
         if rules.keys() & numbers.BOUNDS:
