@@ -67,7 +67,7 @@ FIELDS = [
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    template = "{% for message in messages %}{{ message.content }}.{% endfor %}{{ tools | length if tools }}"
+    template = "{% for message in messages %}{{ message.content }}.{% endfor %}{{ tools[0].function.name if tools }}"
     with LiveServer(tiny_model, "--max-model-len", "64", "--chat-template", template) as server:
         yield server
         assert not any(actor["restarts"] for actor in server.actors().values())
