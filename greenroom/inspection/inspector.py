@@ -151,7 +151,8 @@ def _describe_copy(
     gpus = find_gpus(config)
     settings = read_config(folder)
     planner = Planner(config, folder, settings)
-    tokenizer = _check_tokenizer(config, tokenizer_folder)
+    tokenizer = Tokenizer(str(tokenizer_folder))
+    template = _checked_template(config, tokenizer, tokenizer_folder)
     architecture = architecture_of(settings)
     check_nothing_lost(folder, settings)
     pooling, usual = None, None
@@ -159,6 +160,8 @@ def _describe_copy(
         pipeline = read_pipeline(source.root)
         pooling, usual = pooling_of(config, pipeline, settings, architecture.causal), usual_length(pipeline, folder)
         pooling.skipped_tokens = 0 if pipeline.include_prompt else prompt_tokens(pooling, tokenizer)
+    elif template.warning:
+        log.warning("%s", template.warning)
     defaults = {} if pooling else sampling_defaults(config, folder)
     max_len = _requested_length(config, _most_positions(config, settings), usual, pooling)
     weight_files = [] if config.load_format == "dummy" else source.fetch_weights()
@@ -205,8 +208,7 @@ def _describe_copy(
     return info, build
 
 
-def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
-    tokenizer = Tokenizer(str(folder))
+def _checked_template(config: EngineConfig, tokenizer: Tokenizer, folder: Path) -> ChatTemplate:
     template = ChatTemplate(config, tokenizer)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ConfigError(f"{folder} has no tokenizer files; --tokenizer can name another place")
@@ -215,7 +217,7 @@ def _check_tokenizer(config: EngineConfig, folder: Path) -> Tokenizer:
             template.render(Chat([ChatMessage("user", "Hello")]))
         except RequestError as error:
             raise ConfigError(f"--chat-template does not work: {error.__cause__ or error}") from None
-    return tokenizer
+    return template
 
 
 def _most_positions(config: EngineConfig, settings: PreTrainedConfig) -> int:

@@ -172,9 +172,10 @@ def test_activations_take_the_type_of_the_plain_weights_and_their_scales_are_acc
 
 
 def test_dummy_weights_are_as_small_as_the_format(models):
-    _, matrices = models.share(models.source("llama"), ReferenceKernels())
+    kernels = CpuKernels(1)  # the reference kernels keep every weight as float32
+    _, matrices = models.share(models.source("llama"), kernels)
     config = models.config(models.pair("gptq, mixed")[0], load_format="dummy")
-    build, _ = declare_share(config, inspect_model(config), ReferenceKernels(), Team(config, ReferenceKernels(), None))
+    build, _ = declare_share(config, inspect_model(config), kernels, Team(config, kernels, None))
     assert build.weight_bytes < 0.75 * sum(matrix.packed.numel() for matrix in matrices)
 
 
