@@ -151,7 +151,7 @@ class Scheduler:
                 return
             sequence = running[index]
             is_long = len(sequence.tokens) - sequence.computed > step.budget
-            if head and is_long and self._let_one_past(step, index, now):
+            if head and is_long and self._divisible and self._let_one_past(step, index, now):
                 head = self._queue.first(with_adapters)
                 continue
             preemptions = self.preemptions

@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -157,14 +158,22 @@ class RequestMaker:
     def chat(self, chat: Chat, params: SamplingParams, options: Options, parsed: bool = True) -> tuple[str, Request]:
         """The prompt's text, and the request. Unless `parsed`, the reply is plain text, markers and all."""
         _check_size(chat.tools, "tools")
-        text, tools, forced, form = self.render(chat), chat.callable_tools(), chat.forces_call, self._template.format
+        text = self.render(chat)
         request = self._generation([text], params, options, chat.add_special_tokens, "messages")
-        end, answer = text[-PROMPT_END:], _structure_of(params.structured_outputs)
+        form = self._template.format
+        # A generation config may lack the token with which the model hands over to a tool.
+        turn_ends = (token for token in form.end_ids if token < self.model.vocab_size)
+        request.end_ids = sorted({*request.end_ids, *turn_ends})
+
+        tools, forced = chat.callable_tools(), chat.forces_call
+        prompt_end = text[-PROMPT_END:]
+        answer = _structure_of(params.structured_outputs)
         request.single_call = not chat.parallel_tool_calls or not isinstance(chat.tool_choice, str)
         request.guide_field = "structured_outputs" if answer and not forced else "tools"
-        self._guide(request, form.grammar(end, tools, forced, not request.single_call, answer))
-        if parsed and form.parser(end, tools, forced):
-            request.parser = lambda: form.parser(end, tools, forced)
+        self._guide(request, form.grammar(prompt_end, tools, forced, not request.single_call, answer))
+        new_parser = partial(form.parser, prompt_end, tools, forced, structured=answer is not None)
+        if parsed and new_parser():
+            request.parser = new_parser
             request.hidden_ids -= self._template.marker_ids
         return text.replace(BREAKER, ""), request
 

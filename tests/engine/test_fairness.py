@@ -118,3 +118,11 @@ def test_short_prompts_at_most_double_a_long_ones_time():
     run(rank, 2 * 640 // 31)
     assert long in rank.finished
     assert len(rank.finished) > 30
+
+
+def test_nothing_goes_past_a_prompt_that_must_be_whole_in_its_step():
+    rank = Rank([], max_num_batched_tokens=100)
+    (long,), _ = rank.add([1] * 90, 1), rank.add([2] * 5, 1)
+    rank.plan(budget=20)
+    rank.finish()
+    assert rank.worker.steps[0] == [(long, 90)]
