@@ -20,6 +20,7 @@ LISTED_NAMES = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")  # such as 
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "contains", *DEPENDENCIES}
 UNREACHABLE_SIZE = 2**31 - 1  # no reply is so long
 MOST_SET_MEMBERS = 5  # each ordered selection of them is listed
+MOST_SET_CHARACTERS = 200
 MOST_DEPENDENCIES = 4  # each doubles the grammar
 
 
@@ -167,6 +168,8 @@ def _unique_items(rules: Schema, items: Any) -> None:
         return
     members = listed_values(items) if isinstance(items, dict) else None
     if members is None or len(members) > MOST_SET_MEMBERS or rules.get("type") != "array" or "prefixItems" in rules:
+        return
+    if len(json.dumps(members)) > MOST_SET_CHARACTERS:
         return
     distinct = {json.dumps(member, sort_keys=True): member for member in members}.values()
     sets = [list(chosen) for size in range(len(distinct) + 1) for chosen in itertools.permutations(distinct, size)]

@@ -7,6 +7,8 @@ from greenroom.frontend.formats.lark import convert_gbnf
 from greenroom.frontend.json_schema.repair import cut_endless_references, repair, whole
 from greenroom.frontend.json_schema.rewriting import Detail, Rewriter
 
+MOST_GROWTH_BYTES = 256 << 10  # a request's limits are checked against the grammar as it was before
+
 
 def finish(grammar: str, detail: Detail, fault_of: Callable[[str], str]) -> tuple[str, str]:
     """The grammar, and llguidance's fault with it, if any. `fault_of` compiles one."""
@@ -23,6 +25,8 @@ def finish(grammar: str, detail: Detail, fault_of: Callable[[str], str]) -> tupl
         for part, rewriter, options in schemas:
             part["json_schema"] = whole(rewriter) | {"x-guidance": options}
         text = json.dumps(document)
+        if schemas and len(text) > 2 * len(grammar) + MOST_GROWTH_BYTES:
+            return text, "it is too large once its rules are written out"
         return text, fault_of(text)
 
     text, fault = attempt()

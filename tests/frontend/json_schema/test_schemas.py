@@ -246,7 +246,7 @@ def test_less_detail_admits_more_and_keeps_the_top():
 def test_a_tool_s_refusal_names_the_tool_and_the_place(parser):
     def forced(schema, strict):
         return finished(
-            OutputFormat("", {}, parser).grammar("", [Tool("tag", None, schema, strict)], True, False, None)
+            OutputFormat(lambda *_: "", {}, parser).grammar("", [Tool("tag", None, schema, strict)], True, False, None)
         )
 
     tags = {"type": "array", "uniqueItems": True}
