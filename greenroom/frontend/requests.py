@@ -66,7 +66,7 @@ class Request:
 
 
 class ContextLengthError(RequestError):
-    """Clients know this one by its code or its words, and shorten their history."""
+    """LiteLLM, LangChain and agents know this one by the words in its message, and shorten their history."""
 
 
 class RequestMaker:
@@ -264,7 +264,8 @@ class RequestMaker:
 
     def _too_long(self, size: str, field: str) -> RequestError:
         limit = f"{self.model.max_len} tokens" + ("" if self.model.pooling else ", output included")
-        return ContextLengthError(f"This model's maximum context length is {limit}, but `{field}` has {size}", field)
+        problem = f"This model's maximum context length is {limit}, but `{field}` has {size}"
+        return ContextLengthError(f"{problem} (context_length_exceeded)", field)
 
 
 def prompts_in(given: str | list[str | int | list[int]], field: str) -> list[Any]:

@@ -101,7 +101,7 @@ def describe_error(error: Exception) -> dict[str, Any]:
         "message": message,
         "type": ERROR_TYPES.get(status, "BadRequestError"),
         "param": error.param if isinstance(error, RequestError) else None,
-        "code": "context_length_exceeded" if isinstance(error, ContextLengthError) else status,
+        "code": status,
     }
     return {"error": details}
 
