@@ -34,6 +34,7 @@ GRANITE = JSON_LIST._replace(
     signs=("<|tool_call|>",),
 )
 JAMBA = JSON_LIST._replace(openers=("<tool_calls>",), closer="</tool_calls>")
+NEMOTRON = JSON_LIST._replace(openers=("<TOOLCALL>",), closer="</TOOLCALL>")
 MISTRAL_LIST = JSON_LIST._replace(openers=("[TOOL_CALLS]",))
 PHI = JSON_LIST._replace(openers=("<|tool_call|>",), closer="<|/tool_call|>", bare_start="[", signs=("<|/tool|>",))
 # What vLLM's template for Phi-4-mini asks for. Without its bracket the opener would be a word of ordinary text.
@@ -104,7 +105,12 @@ QWEN_XML = CallFormat(
     arguments=Tags("\n<parameter=", ">", "</parameter>", padding="\n"),
     signs=("<tool_call>", "<function=", "<parameter="),
 )
-SEED = QWEN_XML._replace(openers=("<seed:tool_call>",), closer="</seed:tool_call>", signs=())
+SEED = QWEN_XML._replace(
+    openers=("<seed:tool_call>",),
+    closer="</seed:tool_call>",
+    arguments=Tags("\n<parameter=", ">", "</parameter>"),
+    signs=(),
+)
 GLM = CallFormat(
     "named",
     ("<tool_call>",),
@@ -213,8 +219,8 @@ INKLING = Channels(
 # Where several fit a template, the first counts.
 FORMATS: tuple[Format, ...] = (
     HARMONY, QWEN_XML, GLM, MINIMAX, DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_V41, STEP, SEED, MINICPM, GEMMA, KIMI,
-    DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_LIST, MISTRAL, FUNCTOOLS, PHI, GRANITE, HERMES, INTERNLM, JAMBA, LFM, OLMO,
-    PYTHONIC, LLAMA, MUSE, INKLING,
+    DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_LIST, MISTRAL, FUNCTOOLS, PHI, GRANITE, HERMES, INTERNLM, JAMBA, NEMOTRON,
+    LFM, OLMO, PYTHONIC, LLAMA, MUSE, INKLING,
 )  # fmt: skip
 
 THINK = ThinkTags("<think>", "</think>")
@@ -245,6 +251,7 @@ TOOL_FORMATS: dict[str, tuple[Format, ...]] = {
     "jamba": (JAMBA,),
     "kimi_k2": (KIMI,),
     "lfm2": (LFM,),
+    "ling3": (GLM,),
     "llama3_json": (LLAMA,),
     "llama4_json": (LLAMA,),
     "llama4_pythonic": (PYTHONIC,),
@@ -253,6 +260,7 @@ TOOL_FORMATS: dict[str, tuple[Format, ...]] = {
     "minimax_m2": (MINIMAX,),
     "mistral": (MISTRAL, MISTRAL_LIST),
     "muse_glimmer": (MUSE,),
+    "nemotron_json": (NEMOTRON,),
     "olmo3": (OLMO,),
     "openai": (HARMONY,),
     "phi4_mini_json": (PHI, FUNCTOOLS),
@@ -275,6 +283,7 @@ REASONING_FORMATS: dict[str, ThinkTags | Channels | None] = {
     OWN_DESCRIPTION: None,
     "inkling": INKLING,
     "kimi_k2": THINK,
+    "ling3": THINK,
     "mimo": THINK,
     "minimax_m2": THINK,
     "mistral": MISTRAL_THINK,

@@ -14,7 +14,6 @@ ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 # Rules for an object as a whole, which a rule for each member cannot enforce.
 JOINT_RULES = {*COMBINATIONS, "const", "enum", "not", "if", "patternProperties", "propertyNames"}
 JOINT_RULES |= {"minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
-MOST_LENIENT_MEMBERS = 1000  # past this, any members are taken
 MOST_STRICT_MEMBERS = 2000
 
 
@@ -40,8 +39,9 @@ class Members:
             self._refuse_if_strict(f"the model's format cannot enforce `{min(joint)}` at the top of `parameters`")
         others, required = listing.get("additionalProperties", True), required_keys(listing)
         properties = listed_members(listing) | {key: others for key in required if key not in listed_members(listing)}
-        if len(properties) > (MOST_STRICT_MEMBERS if self._strict else MOST_LENIENT_MEMBERS):
+        if len(properties) > MOST_STRICT_MEMBERS:
             self._refuse_if_strict(f"the model's format can enforce {MOST_STRICT_MEMBERS} `properties` at most")
+        if not self._strict and not lark.affords(len(properties)):
             properties, others = {}, True
         if not properties and others is not False:
             one = lark.rule(member(ANY_KEY, others))

@@ -24,7 +24,7 @@ class OutputFormat:
 
     def __init__(
         self,
-        render: Render | str,
+        render: Render,
         added_tokens: Mapping[str, int],
         tool_parser: str | None = None,
         reasoning_parser: str | None = None,
@@ -32,7 +32,7 @@ class OutputFormat:
     ) -> None:
         variants = _named(TOOL_FORMATS, tool_parser, "--tool-call-parser")
         reasoning = _named(REASONING_FORMATS, reasoning_parser, "--reasoning-parser")
-        probes = Probes(_renderer(render) if isinstance(render, str) else render)
+        probes = Probes(render)
         written = probes.written_format()
         detected = written or probes.likely_format()
         calls = _variant(variants, detected, added_tokens) if variants else detected
@@ -109,16 +109,6 @@ class OutputFormat:
         """A tag that has a turn marker after it belongs to an earlier message."""
         _, found, after = prompt_end.rpartition(tag)
         return bool(found) and not any(token in after for token in (*self._control_tokens, *(self._think or ())))
-
-
-def _renderer(source: str) -> Render:
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    def render(messages: Any, tools: Any, add_generation_prompt: bool, /, **variables: Any) -> str:
-        variables |= {"add_generation_prompt": add_generation_prompt, "bos_token": "", "eos_token": ""}
-        return render_jinja_template([messages], tools, None, source, **variables)[0][0]
-
-    return render
 
 
 def _named(formats: Mapping[str, T], name: str | None, flag: str) -> T | None:

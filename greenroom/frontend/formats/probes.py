@@ -56,9 +56,9 @@ class Probes:
 
     def likely_format(self) -> Format | None:
         """The format that the prompt tells the model to use, or else any that reads the template's call."""
-        # Phi-4-mini's template looks for tools in the system message.
+        # Phi-4-mini's template looks for tools in the system message, and SmolLM3's first one in `xml_tools`.
         system = {"role": "system", "content": ANSWER, "tools": json.dumps([FUNCTION])}
-        shown = self._prompt + self._rendered([system, ASK], TOOLS, prompting=True)
+        shown = self._prompt + self._rendered([system, ASK], TOOLS, prompting=True, xml_tools=TOOLS)
         asked_for = [form for form in FORMATS if form.signs and all(sign in shown for sign in form.signs)]
         return next(iter(asked_for or self._readers), None)
 
@@ -90,7 +90,7 @@ class Probes:
         arguments = "".join(text for kind, text in pieces if kind == "arguments")
         is_whole = pieces[start].text == NAME and _bare(arguments) == _bare(json.dumps(ARGUMENTS))
         # What stands before the call must be what starts any reply, not markup that this format does not know.
-        return is_whole and _bare(lead) in _bare(self._plain_reply)
+        return is_whole and _bare(lead) in _bare(self._prompt.partition(QUESTION)[2] + self._plain_reply)
 
     def _call_replies(self) -> Iterator[str]:
         """Templates differ in what they take for the arguments and for no content."""

@@ -38,6 +38,7 @@ AS_JSON = '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
         ("deepseek_v4", f"<｜DSML｜tool_calls>{DSML}</｜DSML｜tool_calls>"),
         ("seed_oss", "<seed:tool_call><function={{ f.name }}>" + TAGGED + "</function></seed:tool_call>"),
         ("internlm", f"<|action_start|><|plugin|>{AS_JSON}<|action_end|>"),
+        ("nemotron_json", f"<TOOLCALL>[{AS_JSON}]</TOOLCALL>"),
         ("jamba", f"<tool_calls>[{AS_JSON}]</tool_calls>"),
         (
             "kimi_k2",

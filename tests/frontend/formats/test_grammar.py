@@ -301,7 +301,7 @@ def test_awkward_names_stay_data():
         {"required": [[]], "properties": {"a": {"type": "string", "minLength": "1", "maxLength": -1}}},
         {"properties": ["a"]},
         {"properties": {"<a=>": {"type": "null"}}},
-        {"properties": {f"a{n}": {"type": "null"} for n in range(1001)}},
+        {"properties": {f"a{n}": {"type": "null"} for n in range(2001)}},
     ],
 )
 def test_without_strict_what_cannot_be_enforced_is_left_out(model, schema):
