@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from greenroom.errors import RequestError
 from greenroom.frontend.formats.descriptions import Structure
-from greenroom.frontend.formats.schemas import Schema, moved
+from greenroom.frontend.formats.schemas import PLACE_KEYWORD, Schema, labelled, moved, pointers_in
 
 # Room for indented JSON, but not for a model to write whitespace until its tokens run out.
 JSON_SPACE = r" |\n[ \t]{0,12}"
@@ -30,6 +30,7 @@ class Lark:
         self._subgrammars: dict[str, str] = {}
         self._schema_bytes = 0
         self._parameter_count = 0
+        self._pointers: dict[int, dict[int, str]] = {}  # by the `id()` of a tool's schema
         self._handwritten = False
 
     def rule(self, body: str, lazy: bool = False) -> str:
@@ -46,6 +47,10 @@ class Lark:
 
     def json_part(self, part: Any, root: Schema, lenient: bool) -> str:
         """JSON that fits `part`, whose references point into `root`."""
+        if not lenient and isinstance(part, dict) and part and PLACE_KEYWORD in root:
+            if id(root) not in self._pointers:
+                self._pointers[id(root)] = pointers_in(root)
+            part = labelled(part, root[PLACE_KEYWORD][0], self._pointers[id(root)].get(id(part), "#"))
         whole: Schema = {"allOf": [part]}
         if '"$ref"' not in json.dumps(part):
             return self.json(whole, lenient)

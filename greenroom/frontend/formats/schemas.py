@@ -12,6 +12,7 @@ DATA_KEYWORDS = {"const", "default", "enum", "examples"}
 MAPS_OF_SCHEMAS = {"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"}
 TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 MOST_ALTERNATIVES = 256
+LONGEST_POINTER = 200
 PLACE_KEYWORD = "x-greenroom-place"  # llguidance passes over keywords that it does not know
 
 
@@ -83,16 +84,31 @@ def _own_types(schema: Schema) -> set[str]:
     return {name for name in map(type_name, values) if name in types or not types}
 
 
-def labelled(schema: Schema, tool: str) -> Schema:
-    """A tool's schema, marked so that a refusal can name the tool and the place, however its parts are wrapped."""
+def is_never(schema: Any) -> bool:
+    """Whether it plainly admits nothing. zod 3 writes an optional value as a union with such a schema."""
+    negated = schema.get("not") if isinstance(schema, dict) else None
+    is_any_value = isinstance(negated, dict) and str(negated.get("$ref")).endswith("/OpenAiAnyType")
+    return schema is False or negated is True or negated == {} or is_any_value
 
-    def label(node: Any, pointer: str) -> Any:
-        return node | {PLACE_KEYWORD: [tool, pointer]} if isinstance(node, dict) and node else node
 
-    if isinstance(properties := schema.get("properties"), dict):
-        parameters = {name: label(part, f"#/properties/{name}") for name, part in properties.items()}
-        schema = schema | {"properties": parameters}
-    return label(schema, "#")
+def labelled(schema: Schema, tool: str, pointer: str = "#") -> Schema:
+    """A tool's schema, marked so that a refusal can name the tool and the place, however it is wrapped."""
+    return schema | {PLACE_KEYWORD: [tool, pointer]}
+
+
+def pointer_below(pointer: str, step: str | int) -> str:
+    """For people to read, so a long one keeps only its end."""
+    longer = f"{pointer}/{step}"
+    return longer if len(longer) <= LONGEST_POINTER else f"...{longer[3 - LONGEST_POINTER :]}"
+
+
+def pointers_in(root: Schema) -> dict[int, str]:
+    """Where each of its parts is, by that part's `id()`."""
+    nodes: list[tuple[Any, str]] = [(root, "#")]
+    for node, pointer in nodes:  # grows on the way
+        children = node.items() if isinstance(node, dict) else enumerate(node)
+        nodes += [(child, pointer_below(pointer, key)) for key, child in children if isinstance(child, dict | list)]
+    return {id(node): pointer for node, pointer in nodes}
 
 
 def moved(schema: Schema, place: str) -> Schema:

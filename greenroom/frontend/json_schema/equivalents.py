@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from greenroom.frontend.formats.schemas import Schema, listed_values
+from greenroom.frontend.formats.schemas import Schema, is_never, listed_values
 from greenroom.frontend.json_schema.keywords import DEPENDENCIES, FORMS, type_names
 from greenroom.frontend.json_schema.places import References
 
@@ -77,25 +77,19 @@ def _formats(rules: Schema) -> None:
 
 
 def _negation(rules: Schema) -> None:
-    negated = rules.get("not")
-    if negated is None:
-        return
-    match _rules_in(negated) if isinstance(negated, dict) else negated:
-        case False:
-            pass
-        case dict(parts) if len(parts) > 1:
-            return
-        case {"type": "null" | "boolean" | "string" | "array" | "object" as name}:
-            _add_rule(rules, {"anyOf": [{"type": other} for other in type_names(rules) if other != name]})
-        case {"$ref": str(reference)} if reference.endswith("/OpenAiAnyType"):  # zod 3's name for any value
-            _add_rule(rules, False)
-        case {"required": [str(name)]}:
-            _add_rule(rules, {"type": "object", "properties": {name: False}})
-        case dict(parts) if parts:
-            return
-        case _:  # nothing is left, which is how zod writes `never`
-            _add_rule(rules, False)
-    del rules["not"]
+    if is_never(rules):
+        _add_rule(rules, False)
+    elif isinstance(rules.get("not"), dict):
+        match list(_rules_in(rules["not"]).items()):
+            case []:
+                _add_rule(rules, False)
+            case [("type", "null" | "boolean" | "string" | "array" | "object" as name)]:
+                _add_rule(rules, {"anyOf": [{"type": other} for other in type_names(rules) if other != name]})
+            case [("required", [str(name)])]:
+                _add_rule(rules, {"type": "object", "properties": {name: False}})
+            case _:
+                return
+    rules.pop("not", None)
 
 
 def _dependencies(rules: Schema) -> None:

@@ -1,14 +1,13 @@
 """Where things are in a schema: what a `$ref` points to, and how a refusal names a place."""
 
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 from urllib.parse import urldefrag, urljoin
 
-from greenroom.frontend.formats.schemas import PLACE_KEYWORD, Schema, target
+from greenroom.frontend.formats.schemas import PLACE_KEYWORD, Schema, pointer_below, target
 from greenroom.frontend.json_schema.keywords import FORMS
 
 ROOT_ADDRESS = "https://schema.invalid/"  # only for `urljoin` to resolve against: nothing is ever fetched
-LONGEST_POINTER = 200
 
 
 class Place(NamedTuple):
@@ -16,7 +15,7 @@ class Place(NamedTuple):
     pointer: str = "#"
 
     def below(self, *steps: str | int) -> "Place":
-        return Place(self.tool, "/".join([self.pointer, *map(str, steps)]))
+        return Place(self.tool, reduce(pointer_below, steps, self.pointer))
 
     def of(self, node: Schema) -> "Place":
         """The place that a tool's part is labelled with, or else this one."""
@@ -26,8 +25,7 @@ class Place(NamedTuple):
         return self
 
     def __str__(self) -> str:
-        pointer = self.pointer if len(self.pointer) <= LONGEST_POINTER else f"...{self.pointer[-LONGEST_POINTER:]}"
-        return f"{pointer} of the tool {self.tool[:80]!r}" if self.tool else pointer
+        return f"{self.pointer} of the tool {self.tool[:80]!r}" if self.tool else self.pointer
 
 
 class SchemaError(Exception):

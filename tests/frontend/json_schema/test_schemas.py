@@ -242,7 +242,7 @@ def test_less_detail_admits_more_and_keeps_the_top():
         assert [value for value in values if admits(compiled(schema, False, detail), value)] == values[:1]
 
 
-@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "pythonic", "gemma4"])
 def test_a_tool_s_refusal_names_the_tool_and_the_place(parser):
     def forced(schema, strict):
         return finished(
@@ -252,6 +252,7 @@ def test_a_tool_s_refusal_names_the_tool_and_the_place(parser):
     tags = {"type": "array", "uniqueItems": True}
     for schema, place in [
         (closed(tags=tags), "#/properties/tags"),
+        (closed(post=closed(tags=tags)), "#/properties/post/properties/tags"),
         (closed(tags={"$ref": "#/$defs/Tags"}) | {"$defs": {"Tags": tags}}, "#/$defs/Tags"),
     ]:
         with pytest.raises(RequestError) as refusal:
