@@ -68,9 +68,9 @@ class ChatTemplate:
         if not abilities.keyword_parameters:
             tools = list(map(with_keyword_parameters_told, tools))
         with time_limit(history):
-            return self._write_somehow(chat, history, tools, abilities)
+            return self._write_with_retries(chat, history, tools, abilities)
 
-    def _write_somehow(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
+    def _write_with_retries(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
         try:
             return self._write(chat, history, tools, abilities)
         except RequestError:
@@ -86,7 +86,7 @@ class ChatTemplate:
         writer, options = Writer(self._apply, self.format, abilities), self._options(chat)
         try:
             if abilities.is_harmony:
-                answer = chat.response_format and self._as_text(chat.response_format.described())
+                answer = self._as_text(chat.response_format.described()) if chat.response_format else None
                 return write_harmony(writer, history, tools, answer, **options)
             fitted = fit(history, abilities, self.format, awaits_reply=chat.add_generation_prompt)
             prompt, shown = writer.write(fitted, tools, **options), tools if abilities.tools else []
@@ -112,7 +112,7 @@ class ChatTemplate:
             options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return options | self._as_text(chat.chat_template_kwargs)
 
-    def _apply(self, messages: list[Json], tools: Any, add_generation_prompt: bool, **variables: Any) -> str:
+    def _apply(self, messages: list[Json], tools: Any, add_generation_prompt: bool, /, **variables: Any) -> str:
         return self._pretrained.apply_chat_template(
             messages,
             tools=tools,

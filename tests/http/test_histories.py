@@ -53,3 +53,11 @@ def test_a_bad_schema_is_named_in_the_dialects_own_field(server, schema):
 def test_responses_blames_its_input_not_messages(server):
     error = server.call("/v1/responses", {"input": "Hi " * 40000})[1]["error"]
     assert error["param"] == "input" and "`input`" in error["message"]
+
+
+def test_tools_that_cannot_be_read_are_warned_of_once_and_refused(tiny_model):
+    template = "Ring for {{ tools }} in Morse code. {% for message in messages %}{{ message.content }}{% endfor %}"
+    with LiveServer(tiny_model, "--chat-template", template, "-asc", "2") as server:
+        status, reply = server.call("/v1/chat/completions", {"messages": ASK, "tools": [{"function": {"name": "f"}}]})
+        assert (status, reply["error"]["param"]) == (400, "tools")
+        assert server.log.count("a format that Greenroom cannot read") == 1

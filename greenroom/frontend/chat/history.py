@@ -123,15 +123,17 @@ class _Ledger:
 
 
 def _decoded(given: ToolCall, as_text: Callable[[Any], Any]) -> Call:
-    name, arguments = given.call.name, given.call.arguments or {}
-    call = Call(as_text(name), {}, as_text(given.id or ""))
-    if isinstance(arguments, str):
-        call.written = as_text(arguments)
-        try:
-            arguments = parse_object(arguments, "`arguments`")
-        except RequestError:
-            arguments, call.is_mended = _mended(arguments), True
-    call.arguments = as_text(arguments)
+    function = given.call
+    call = Call(as_text(function.name), {}, as_text(given.id or ""))
+    if not (function.arguments and isinstance(function.arguments, str)):
+        call.arguments = as_text(function.arguments or {})
+        return call
+    call.written = as_text(function.arguments)
+    try:
+        call.arguments = as_text(parse_object(function.arguments, "`arguments`"))
+    except RequestError:
+        call.arguments = as_text(_mended(function.arguments))
+        call.is_mended = True
     return call
 
 

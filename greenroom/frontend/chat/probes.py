@@ -89,13 +89,17 @@ class _Prober:
         )
         prompt = self._render([USER, *_round("probeid01")]) or ""
         self._note(shows_result_ids=prompt.count("probeid01") > 1)
-        with_null = self._render([USER, *_round("probeid01")], null_content=True) or ""
-        prints_null = any(with_null.count(word) > prompt.count(word) for word in ("None", "null"))
-        self._note(null_content=holds(_round("probeid01"), null_content=True) and not prints_null)
+        self._note(null_content=holds(_round("probeid01"), null_content=True) and self._takes_null_content(prompt))
         spoken = _round("probeid01", with_text=True)
         if not holds(spoken):
             can_insert = self._form.call_opener and holds(spoken, text_with_calls="inserted")
             self._note(text_with_calls="inserted" if can_insert else "apart")
+
+    def _takes_null_content(self, with_empty: str) -> bool:
+        """Some templates print the null, and some then forget to end the turn."""
+        with_null = self._render([USER, *_round("probeid01")], null_content=True) or ""
+        is_printed = any(with_null.count(word) > with_empty.count(word) for word in ("None", "null"))
+        return not is_printed and with_null.endswith(with_empty.rpartition("probe1x")[2])  # from the arguments on
 
     def _is_partial_harmony(self) -> bool:
         prompt = self._render([USER]) or ""

@@ -11,8 +11,12 @@ from tests.frontend.chat.histories import AWKWARD_SCHEMAS, DIALECTS, Author, His
 from tests.frontend.chat.published import NAMES, prompt_of, template_of, tokenizer
 
 HISTORIES = 24  # for each template; each has a seed of its own
-# It drops a turn's text in every round of calls but the first. All rounds are fitted alike, the first too.
-FITTED_THROUGHOUT = {"deepseekv3"}
+# These have all the words of some turns with calls, but write them wrongly.
+WRONG_WITH_CALLS = {
+    "gptoss",  # not as Harmony has it
+    "deepseekv3",  # it keeps a turn's text only in the first round
+    "lfm2_2_5_vl_v2",  # it does not end a turn whose content is null
+}
 
 
 class Case:
@@ -71,7 +75,7 @@ def test_all_of_a_history_is_in_the_prompt_in_order(case):
 def test_a_history_that_the_template_takes_whole_is_rendered_as_transformers_does(case):
     def is_comparable(turn):
         # A template may print a developer's role that its model has never seen, or pair results with the wrong calls.
-        is_rewritten = turn.calls and case.name in ("gptoss", *FITTED_THROUGHOUT)
+        is_rewritten = turn.calls and case.name in WRONG_WITH_CALLS
         return not (turn.role == "developer" or turn.is_reversed or is_rewritten)
 
     usual = case.author.agents_usual().turns
