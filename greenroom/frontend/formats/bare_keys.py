@@ -10,7 +10,7 @@ from typing import Any
 from greenroom.frontend.formats.lark import Lark, either
 from greenroom.frontend.formats.markup import Markup
 from greenroom.frontend.formats.members import ANY_KEY, Members, listed_members, required_keys
-from greenroom.frontend.formats.schemas import PLACE_KEYWORD, Schema, shape_of, target
+from greenroom.frontend.formats.schemas import PLACE_KEYWORD, Schema, is_never, shape_of, target
 
 BARE_KEY = re.compile(r"""[^\s<>()\[\]{}:,"']+""")
 NO_RULES = {"title", "description", "default", "examples", "deprecated", "$schema", "$defs", "definitions"}
@@ -48,8 +48,9 @@ class BareKeyGrammar:
         if rules == {"$ref"}:
             referred = target(schema["$ref"], self._members.root)
             return None if referred is None else self._value(referred)
-        if rules == {"anyOf"} and isinstance(schema["anyOf"], list) and schema["anyOf"]:
-            return self._lark.rule(either(map(self._value, schema["anyOf"])))
+        if rules == {"anyOf"} and isinstance(schema["anyOf"], list):
+            possible = [self._value(option) for option in schema["anyOf"] if not is_never(option)]
+            return self._lark.rule(either(possible)) if possible else None
         if schema.get("type") == "object" and rules <= OBJECT_RULES:
             return self._object(schema)
         if schema.get("type") == "array" and rules <= ARRAY_RULES:

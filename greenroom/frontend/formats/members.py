@@ -8,7 +8,7 @@ from greenroom.errors import RequestError
 from greenroom.frontend.formats.descriptions import Tool
 from greenroom.frontend.formats.lark import Lark, either, literal
 from greenroom.frontend.formats.markup import ANY_TEXT, Markup
-from greenroom.frontend.formats.schemas import COMBINATIONS, Schema, listed_values
+from greenroom.frontend.formats.schemas import COMBINATIONS, Schema, is_never, listed_values
 
 ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 # Rules for an object as a whole, which a rule for each member cannot enforce.
@@ -50,7 +50,7 @@ class Members:
         for key, schema in reversed(properties.items()):
             if not key or not key_pattern.fullmatch(key):
                 self._refuse_if_strict(f"the model's format has no way to write the name {key[:80]!r}")
-            elif schema is not False or key in required:
+            elif not is_never(schema) or key in required:
                 one, optional = lark.rule(member(literal(key), schema)), key not in required
                 first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
                 later = lark.rule(f"({separator} {one}){'?' * optional} {later}")

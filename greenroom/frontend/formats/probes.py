@@ -98,6 +98,8 @@ class Probes:
             # The name is the id too: Kimi's template writes only the id, and Mistral's want nine characters.
             call = {"id": NAME, "type": "function", "function": {"name": NAME, "arguments": arguments}}
             yield self._reply({"content": content, "tool_calls": [call]})
+        # Olmo 3 Think's template takes calls only as Python, and adds the markers.
+        yield self._reply({"content": "", "function_calls": f"{NAME}(town={json.dumps(ARGUMENTS['town'])})"})
 
     def _reply(self, message: Message) -> str:
         """What the template writes for the assistant's turn, less the generation prompt where it starts with that."""

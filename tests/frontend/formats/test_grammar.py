@@ -309,6 +309,14 @@ def test_without_strict_what_cannot_be_enforced_is_left_out(model, schema):
     assert vocabulary_with("special").accepts(grammar, format_of(model).write_calls([("f", {})]))
 
 
+def test_gemma_takes_what_zod_writes_for_optional_and_never():
+    properties = {"a": {"anyOf": [{"not": {}}, {"type": "integer"}]}, "b": {"not": {}}}
+    grammar = grammar_of("gemma", "special", [Tool("f", None, {"properties": properties}, True)], forced=True)
+    for key in "ab":
+        call = format_of("gemma").write_calls([("f", {key: 1})])
+        assert vocabulary_with("special").accepts(grammar, call) == (key == "a")
+
+
 def test_only_strict_tools_are_refused_for_rules_that_cannot_be_enforced():
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     loose, strict = (grammar_of("hermes", "special", [Tool("f", None, schema, on)], True) for on in (False, True))

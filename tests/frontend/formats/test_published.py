@@ -14,6 +14,7 @@ from tests.frontend.formats.samples import EOS, PUBLISHED, Reply, cut, parse, pu
 NAMES = sorted(path.stem for path in PUBLISHED.glob("*.jinja") if "training" not in path.stem)
 # These tell the model of tools, but expect past calls as text.
 WRITE_NO_CALLS = {"lfm2", "lfm2_v3", "phi4_mini", "phi4_mini_reasoning", "smollm3", "smollm3_v2"}
+WRITE_NO_CALLS |= {"olmo3_think", "olmo3_think_v2", "olmo3_think_v3"}
 WRITE_ONE_CALL = {"gptoss", "llama3_1", "llama3_2"}
 # These put a string between quotes as it is, so no reader can tell where it ends or what a backslash means.
 DO_NOT_ESCAPE = {"lfm2_2_5", "lfm2_2_5_v2", "lfm2_2_5_vl_v2"}
