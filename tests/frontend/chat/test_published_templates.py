@@ -58,12 +58,11 @@ def by_transformers(history):
         return None
 
 
-def test_tools_are_refused_by_name_only_if_they_have_no_place_or_the_start_has_warned(case):
+def test_tools_are_refused_by_name_and_only_if_they_have_no_place(case):
+    assert not case.template.warning
     if case.refusal:
-        assert case.refusal.param == "tools" and "`tools`" in str(case.refusal)
-        assert case.template.warning or not case.shows_tools
-    else:
-        assert not case.template.warning
+        assert case.refusal.param == "tools" and "no place for `tools`" in str(case.refusal)
+        assert not case.shows_tools
 
 
 def test_all_of_a_history_is_in_the_prompt_in_order(case):
