@@ -147,7 +147,9 @@ class _Prober:
         refused = set[Step]()
         for before, beginning in leading_to.items():
             for after, ending in going_on_from.items():
-                if (beginning or ending) and not self._holds([*beginning, *ending]):
+                # Where the system message carries the tools, a second one may tell the model that it has none.
+                is_second_system = after == "system" and beginning and self._found.tools_key
+                if is_second_system or ((beginning or ending) and not self._holds([*beginning, *ending])):
                     is_opening = after == "system" and before in ("start", "opening")
                     refused.add((before, "opening" if is_opening else after))
         self._note(refused_steps=frozenset(refused))

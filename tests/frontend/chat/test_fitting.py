@@ -137,6 +137,12 @@ def test_phi_4_mini_gets_its_tools_in_the_system_message():
     assert [tool["name"] for tool in json.loads(listed)] == ["tide", "wind"]
 
 
+def test_no_second_system_message_denies_the_tools_of_the_first():
+    history = says("system", "Be brief."), says("developer", "In French."), ASK, says("system", "In Dutch.")
+    assert "do not currently have access" in render("olmo3_think", *history)
+    assert "do not currently have access" not in render("olmo3_think", *history, tools=TOOLS)
+
+
 def test_a_developer_is_the_system_unless_the_template_knows_that_role():
     developer = says("developer", "In French.")
     assert render(ECHO, developer, ASK) == "[system:In French.][user:Can I sail?]"
