@@ -3,6 +3,7 @@
 A `bytes` field that holds numbers is a flat array of int32.
 """
 
+from array import array
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -241,10 +242,27 @@ class Abort(Tagged):
 
 
 class Logprobs(Record):
+    """The alternatives are packed: as lists they would take ten times the memory, and stall the garbage collector."""
+
     logprob: float
     rank: int
-    top_ids: list[int]
-    top_logprobs: list[float]
+    packed_ids: bytes  # int32
+    packed_logprobs: bytes  # float32
+
+    @property
+    def count(self) -> int:
+        return len(self.packed_ids) // 4
+
+    @property
+    def top_ids(self) -> list[int]:
+        return array("i", self.packed_ids).tolist()
+
+    @property
+    def top_logprobs(self) -> list[float]:
+        return array("f", self.packed_logprobs).tolist()
+
+    def with_count(self, count: int) -> "Logprobs":
+        return Logprobs(self.logprob, self.rank, self.packed_ids[: 4 * count], self.packed_logprobs[: 4 * count])
 
 
 class Extra(Record):

@@ -50,11 +50,13 @@ def wide_schema() -> Json:
     return {"type": "object", "properties": {f"p{rng.getrandbits(48)}": {"type": "string"} for _ in range(10_000)}}
 
 
-def many_tools() -> list[Json]:
-    def parameters() -> Json:
-        return {"type": "object", "properties": {f"p{number}": {"type": "integer"} for number in range(60)}}
+def schema_format() -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": wide_schema()}}
 
-    return [{"type": "function", "function": {"name": f"f{one}", "parameters": parameters()}} for one in range(512)]
+
+def many_tools() -> list[Json]:
+    parameters = {"type": "object", "properties": {"x": {"type": "integer"}}}
+    return [{"type": "function", "function": {"name": f"f{one}", "parameters": parameters}} for one in range(512)]
 
 
 ECHO = {"echo": True, "logprobs": 20, "max_tokens": 1}
@@ -88,7 +90,7 @@ LOADS = {
     "detokenize 2M ids": Load("/detokenize", lambda: {"tokens": ids(2_000_000)}),
     "100,000 messages": Load("/tokenize", lambda: {"messages": chat("Hello there")["messages"] * 100_000}),
     "512 tools": Load(CHAT, lambda: chat("Hi") | {"tools": many_tools(), "tool_choice": "required", "max_tokens": 99}),
-    "wide schemas": Load(COMPLETIONS, lambda: {"prompt": "a", "structured_outputs": {"json": wide_schema()}}, 6),
+    "wide schemas": Load(COMPLETIONS, lambda: {"prompt": "a", "response_format": schema_format()}, 6),
 }
 
 

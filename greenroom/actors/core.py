@@ -40,6 +40,7 @@ class EngineCore(Actor):
         self._speculator = Speculator(model.speculation, self.config.max_num_seqs) if model.speculation else None
         self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
         self._pacer = Pacer(self.config.max_num_batched_tokens)
+        self._scoring_pacer = Pacer(self.config.max_num_batched_tokens)  # a token with logprobs can take far longer
         self._plans, self._results = RingWriter(plans), RingReader(results)
         self._mailbox = self.listen()
         self._cells = board.cells(-1, context.index)
@@ -97,7 +98,8 @@ class EngineCore(Actor):
                 if slack > 2 * LEAD_SECONDS:
                     self._plan_timer = self.loop.call_later(slack - LEAD_SECONDS, self._plan)
                     break
-            plan = scheduler.plan(self._pacer.budget(len(scheduler.running)), now)
+            pacer = self._scoring_pacer if scheduler.unscored else self._pacer
+            plan = scheduler.plan(pacer.budget(len(scheduler.running)), now)
             if plan is None:
                 break
             self._await_room(self._plans, self._plans.post(_encode(plan)))
@@ -125,7 +127,8 @@ class EngineCore(Actor):
         while (data := self._results.poll()) is not None:
             result = _decode(data)
             step = self._scheduler.in_flight[0]
-            self._pacer.observe(step.tokens, result.seconds)
+            pacer = self._scoring_pacer if step.scores_prompts else self._pacer
+            pacer.observe(step.tokens, result.seconds)
             accepted = sum(len(tokens) - 1 for tokens in result.tokens if tokens) if step.drafted else 0
             metrics.STEP_TOKENS.observe(self._cells, step.tokens - step.drafted + accepted)  # as vLLM counts them
             outputs = self._scheduler.complete(result)

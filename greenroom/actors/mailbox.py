@@ -1,6 +1,7 @@
 """Typed messages over ZMQ, on an asyncio loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import zmq
 from greenroom.logs import log
 from greenroom.messages import Message
 
-BURST = 64  # messages handled before the loop's other work gets a turn
+BURST_SECONDS = 0.005  # of handling messages, before the loop's other work gets a turn
 EVENTS, READABLE, MORE, NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.NOBLOCK)  # enums are slow
 
 Receiver = Callable[[Message, str], None]
@@ -63,9 +64,10 @@ class Mailbox:
             return False
         return True
 
-    def drain(self) -> None:
+    def drain(self, seconds: float = BURST_SECONDS) -> None:
         self._drain_due = False
-        for _ in range(BURST):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             if self.socket.closed or not self.socket.getsockopt(EVENTS) & READABLE:
                 return
             sender = self.peer or self.socket.recv(NO_WAIT).decode(errors="replace")

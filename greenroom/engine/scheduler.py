@@ -31,6 +31,7 @@ class Step:
     drafts: Counter[Sequence]
     tokens: int = 0
     drafted: int = 0
+    scores_prompts: bool = False
     admissions: list[Admission] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)
@@ -47,6 +48,7 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
+        self.unscored: set[Sequence] = set()  # those whose prompts' logprobs are yet to come
         self._queue = WaitingQueue(config.max_num_seqs)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_priority = config.scheduling_policy == "priority"
@@ -63,6 +65,8 @@ class Scheduler:
             sequence = Sequence(owner, request, attempt, request.priority if self._by_priority else 0, attempt.alone)
             self.sequences[attempt.id] = sequence
             self._queue.register(sequence)
+            if request.params.prompt_logprobs is not None and not attempt.output:
+                self.unscored.add(sequence)
             if self.transfers and self.waiting <= len(self._free_slots):  # ask now, and not a step from now
                 sequence.unpack()
                 if self.transfers.find(sequence, self.cache.lookup(sequence)):
@@ -264,6 +268,7 @@ class Scheduler:
             if count - 1 > step.spare:
                 count, yields = 1 + max(0, step.spare), 0
             step.spare -= count - 1
+            step.scores_prompts |= sequence in self.unscored
         ahead = self._draft(step, sequence) if step.drafts else 0
         end = sequence.computed + count + ahead
         while end > sequence.room and not self.cache.grow(sequence, end):
@@ -306,6 +311,8 @@ class Scheduler:
             finish, kept = "stop", 1 + next(i for i, token in enumerate(tokens) if token in sequence.end_ids)
             tokens, logprobs = tokens[:kept], logprobs and logprobs[:kept]
         sequence.tokens.extend(tokens)
+        if not offset:
+            self.unscored.discard(sequence)
         if finish or len(sequence.tokens) >= sequence.max_length:
             self._end(sequence)
             if self.transfers and not finish and offset + len(tokens) < sequence.request.max_tokens:
@@ -340,6 +347,7 @@ class Scheduler:
         if sequence.slot != NO_SLOT:
             self._vacate(sequence)
         self._queue.forget(sequence)
+        self.unscored.discard(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

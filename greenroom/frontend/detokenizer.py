@@ -1,5 +1,6 @@
 """Tokens to text as they come, and stop strings."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
@@ -45,32 +46,34 @@ class Detokenizer:
 
 
 class StopScanner:
-    """Holds back text for as long as it could be the start of a stop string."""
+    """Holds back text for as long as it could be the start of a stop string.
+
+    It runs on the event loop for each token, so it has no loop in Python over the stop strings.
+    """
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
+        self._stops = tuple(sorted(stops))
+        self._first_characters = {stop[0] for stop in stops}
+        self._include_stop = include_stop
         self.held = ""
-        self._matched = [0] * len(stops)  # for each, how many of its first characters the text ends with
 
     def push(self, text: str, armed: bool) -> tuple[str, str | None]:
         """The text that is safe to send, and the stop string that ended it, if any. Unarmed, none does."""
-        old, text = len(self.held), self.held + text
-        found = [(text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops if armed]
-        if matches := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
-            end, start, stop = min(matches)  # the first to be complete, so that token boundaries do not matter
-            self.held = ""
-            return text[: end if self._include_stop else start], stop
-        self._matched = [
-            _matched_length(text, stop, old - matched) for stop, matched in zip(self._stops, self._matched, strict=True)
-        ]
-        cut = len(text) - max(self._matched)
+        if not self.held and self._first_characters.isdisjoint(text):
+            return text, None
+        old = len(self.held)
+        text = self.held + text
+        # The first to be complete wins, so that token boundaries do not matter.
+        for end in range(old + 1, len(text) + 1) if armed else ():
+            if text.endswith(self._stops, 0, end):
+                stop = max((one for one in self._stops if text.endswith(one, 0, end)), key=len)
+                self.held = ""
+                return text[: end if self._include_stop else end - len(stop)], stop
+        cut = next((start for start in range(len(text)) if self._could_grow_into_a_stop(text[start:])), len(text))
         self.held = text[cut:]
         return text[:cut], None
 
-
-def _matched_length(text: str, stop: str, earliest: int) -> int:
-    """A start before `earliest` has been ruled out already, so each character is tried as one only once."""
-    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return 0 if start < 0 else len(text) - start
+    def _could_grow_into_a_stop(self, tail: str) -> bool:
+        """In sorted order, the longer strings that begin with `tail` come right after it."""
+        following = bisect_right(self._stops, tail)
+        return following < len(self._stops) and self._stops[following].startswith(tail)

@@ -286,7 +286,7 @@ class Frontend(Actor):
     def _strike(self, blame: Blame) -> None:
         for engine in self._engines.values():
             for key in engine.choices.keys() & blame.sequences:
-                engine.mailbox.drain()  # progress made before the fatal step must not clear its strike
+                engine.mailbox.drain(VERDICT_SECONDS)  # progress made before the fatal step must not clear its strike
                 if choice := engine.choices.get(key):
                     choice.strikes += CRASH_STRIKES if blame.crashed else 1
                     choice.lone_crashes += blame.crashed and len(blame.sequences) == 1

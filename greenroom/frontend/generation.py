@@ -50,8 +50,8 @@ class Delta:
     def size(self) -> int:
         """Its tokens and logprobs, which the time to write it out follows."""
         scores = (self.extra and self.extra.prompt_logprobs) or ()
-        prompt_size = len(scores) * (1 + len(scores[0].top_ids)) if scores else 0
-        logprobs = len(self.scored) * (1 + len(self.scored[0].logprobs.top_ids)) if self.scored else 0
+        prompt_size = len(scores) * (1 + scores[0].count) if scores else 0
+        logprobs = len(self.scored) * (1 + self.scored[0].logprobs.count) if self.scored else 0
         return prompt_size + len(self.tokens) + logprobs
 
     @property

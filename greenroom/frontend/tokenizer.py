@@ -32,6 +32,7 @@ class Tokenizer:
         self.anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._cutting = threading.Lock()
         self.token_bytes = functools.cache(self._token_bytes)
+        self.token_text = functools.cache(self._token_text)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return [token for run in self.encode_in_runs(text, add_special_tokens) for token in run]
@@ -77,5 +78,5 @@ class Tokenizer:
                 return bytes(map(BYTE_OF.__getitem__, piece))
         return text.encode()
 
-    def token_text(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="backslashreplace")

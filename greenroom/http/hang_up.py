@@ -11,13 +11,13 @@ from starlette.types import Receive
 def until_hang_up(receive: Receive) -> Iterator[None]:
     """The body must have been read, so that the client's leaving is all that is left to receive."""
 
-    async def watch() -> None:
+    async def watch(handler: asyncio.Task) -> None:
         await receive()
         handler.cancel()
 
     handler = asyncio.current_task()
     assert handler
-    watcher = asyncio.create_task(watch())
+    watcher = asyncio.create_task(watch(handler))
     try:
         yield
     except asyncio.CancelledError:

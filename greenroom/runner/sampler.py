@@ -65,8 +65,7 @@ class Sampled(Download):
             for row in range(run.start, end) if (wishes := self._rows.get(run.start)) else ():
                 assert wishes
                 if wishes.logprobs is not None:
-                    result.logprobs.setdefault(entry, []).append(logprobs := scores[row])
-                    del logprobs.top_ids[wishes.logprobs :], logprobs.top_logprobs[wishes.logprobs :]
+                    result.logprobs.setdefault(entry, []).append(scores[row].with_count(wishes.logprobs))
                 if wishes.mask and (error := wishes.mask.take(tokens[row])):
                     result.extras[entry] = Extra(error=error)
         return result

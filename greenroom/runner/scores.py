@@ -16,11 +16,15 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 def as_logprobs(scores: list[Tensor]) -> list[Logprobs]:
     """From the tensors of a `Scores`, on the host."""
     chosen, ranks, top_ids, top = scores
-    return list(map(Logprobs, _finite(chosen), ranks.tolist(), top_ids.tolist(), _finite(top)))
+    return list(map(Logprobs, _finite(chosen).tolist(), ranks.tolist(), _packed(top_ids.int()), _packed(_finite(top))))
 
 
-def _finite(logprobs: Tensor) -> list:
-    return logprobs.nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB).tolist()
+def _finite(logprobs: Tensor) -> Tensor:
+    return logprobs.nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
+
+
+def _packed(rows: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in rows.numpy()]
 
 
 @dataclass(slots=True)
