@@ -18,7 +18,8 @@ from greenroom.config import SIZES, Settings, flag
 from greenroom.errors import ConfigError
 
 SWITCHES = yaml.SafeLoader.bool_values
-MERGE_TAG = "tag:yaml.org,2002:merge"
+STANDARD_TAGS = "tag:yaml.org,2002:"
+MERGE_TAG = f"{STANDARD_TAGS}merge"
 WORDS_FOR_UNSET = "", "None", "false", "False"  # as vLLM reads them, for a flag that takes a value
 
 
@@ -109,6 +110,8 @@ def _value(node: yaml.Node, setting: Setting) -> Any:
     parts = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if setting.name in KEYS and not all(isinstance(part, yaml.ScalarNode) for part in parts):
         raise ValueError("a key must be plain text")  # YAML's own errors would quote it
+    if not all(part.tag.startswith(STANDARD_TAGS) for part in (node, *parts)):
+        raise ValueError("a tag such as !ENV is not looked up; write the value itself, in quotes if it starts with !")
     if isinstance(node, yaml.MappingNode):
         return _json(node)
     if isinstance(node, yaml.SequenceNode):

@@ -21,8 +21,9 @@ GUARDS = (
     "allowed_methods",
     "allowed_headers",
 )
-UNEXPANDED_VARIABLE = r"\$\{.*\}|\$\(\w+\)|\$[A-Z_]+|\{\{.*\}\}"
-WORDS_FOR_NOTHING = "None", "null", "undefined", "<no value>"  # what programs print for a missing value
+UNEXPANDED_VARIABLE = r"\$\{.*\}|\$\(.*\)|\$[A-Z_][A-Z0-9_]*|\$\w+_key|%[A-Z_][A-Z0-9_]*%|\{\{.*\}\}"
+# What programs print for a missing value. Docker's --env-file keeps the quotes of KEY="".
+WORDS_FOR_NOTHING = "None", "null", "undefined", "<no value>", "[]", '""', "''"
 HOST = r"[a-z0-9_-]+(\.[a-z0-9_-]+)*"
 ORIGIN = rf"[a-z][a-z0-9+.-]*://({HOST}|\[[0-9a-f:]+\])(:[1-9][0-9]{{0,4}})?"
 DEFAULT_PORT = r"http://.*:80|https://.*:443"  # browsers leave it out

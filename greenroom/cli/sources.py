@@ -85,8 +85,8 @@ def client_key(name: str) -> str | None:
 def _refuse_unread_variables(given: dict[str, Any]) -> None:
     """A variable such as GREENROOM_SSL_CERTFILE looks as if it protected the server."""
     for name in GUARDS:
-        for prefix, plural in itertools.product(("GREENROOM", "VLLM"), ("", "S")):
-            variable = f"{prefix}_{name.upper()}{plural}"
+        for prefix, suffix in itertools.product(("GREENROOM", "VLLM"), ("", "S", "_FILE")):
+            variable = f"{prefix}_{name.upper()}{suffix}"
             if variable in os.environ and name not in given:
                 raise ConfigError(f"Greenroom does not read {variable}; give {flag(name)}, or unset it")
 

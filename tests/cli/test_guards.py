@@ -12,6 +12,8 @@ from greenroom.errors import ConfigError
 
 VARIABLES = "GREENROOM_API_KEY", "VLLM_API_KEY", "GREENROOM_ADMIN_KEY", "GREENROOM_DATA_PARALLEL_KEY"
 NO_KEYS = "", " ", " " * 20, "\n", "${THE_KEY_FROM_THE_VAULT}", "$(THE_KEY_FROM_THE_VAULT)", "$THE_KEY_FROM_THE_VAULT"
+NO_KEYS += "$THE_KEY_FROM_VAULT_2", "$the_vaults_api_key", "%THE_KEY_FROM_THE_VAULT%", "$(cat /run/secrets/key)"
+NO_KEYS += '""', "[]"
 ORIGINS = """--allowed-origins '["https://app.invalid"]'"""
 
 
@@ -43,7 +45,18 @@ def test_a_guard_without_a_value_in_a_file_is_refused_by_its_line(tmp_path, name
 
 
 @pytest.mark.parametrize(
-    "value", ["[]", "' '", '"secret\\n"', "|\n  secret", "{{ secret }}", "[[secret]]", "${SECRET}"]
+    "value",
+    [
+        "[]",
+        "' '",
+        '"secret\\n"',
+        "|\n  secret",
+        "{{ secret }}",
+        "[[secret]]",
+        "${SECRET}",
+        "!ENV SECRET",
+        "[!a secret]",
+    ],
 )
 def test_a_malformed_key_in_a_file_is_refused_by_its_line_and_not_shown(tmp_path, value):
     (path := tmp_path / "serve.yaml").write_text(f"api-key: {value}\n")
@@ -77,7 +90,9 @@ def test_a_blank_variable_is_harmless_where_it_guards_nothing(monkeypatch):
     assert read_command(["run-batch", "m", "-i", "in", "-o", "out"])[1]["config"].api_key is None
 
 
-@pytest.mark.parametrize("variable", ["GREENROOM_API_KEYS", "VLLM_ADMIN_KEY", "VLLM_SSL_CERTFILE"])
+@pytest.mark.parametrize(
+    "variable", ["GREENROOM_API_KEYS", "GREENROOM_API_KEY_FILE", "VLLM_ADMIN_KEY", "VLLM_SSL_CERTFILE"]
+)
 def test_a_variable_that_only_looks_like_a_guard_is_refused(monkeypatch, variable):
     monkeypatch.setenv("GREENROOM_PORT", "tcp://10.0.0.1:8000")  # as Kubernetes sets it for the Service
     assert config_of().port == 8000
