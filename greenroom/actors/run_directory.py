@@ -11,6 +11,7 @@ from pathlib import Path
 
 PREFIX = "greenroom-run-"
 LONGEST_PARENT = 40  # a socket's whole path must fit in 107 bytes
+SHELL = "/bin/sh"
 # It waits for the end of its input, which comes when its parent dies. It tries twice, since actors may still be
 # writing as they die. The paths are in its environment, so that `pkill -f greenroom` spares it.
 JANITOR = """
@@ -44,12 +45,13 @@ def run_directory(socket: str | None = None) -> Iterator[str]:
 def _janitor(directory: Path, socket: str | None) -> Iterator[None]:
     """A shell that cleans up if this process is killed. In its own session, it outlives a kill of the whole group."""
     environment = {"PATH": os.environ.get("PATH", os.defpath), "FOLDER": str(directory), "SOCKET": socket or ""}
-    command = "/bin/sh", "-c", JANITOR
-    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as janitor:
-        try:
-            yield
-        finally:
-            janitor.kill()
+    command = SHELL, "-c", JANITOR
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):  # in an image without a shell, the next start's sweep must do
+            janitor = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+            stack.enter_context(janitor)
+            stack.callback(janitor.kill)
+        yield
 
 
 @contextlib.contextmanager
