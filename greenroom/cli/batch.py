@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ from greenroom.urls import base_of
 
 REMOTE_WINDOW = 512  # requests at once
 PASSING = 429, 502, 503, 504  # statuses that are not the line's fault
-TRIES = 8  # in about half a minute
+PAUSES = [0.125 * 2**doubling for doubling in range(8)]  # seconds after each try, about half a minute in all
 
 
 def run_batch(
@@ -90,6 +91,7 @@ class Client:
         self._url, self._socket = base_of(url or "localhost"), socket
         self._headers = headers_for(key)
         self._mark, self._seed = mark, seed
+        self._open_requests = 0
 
     async def ask_for_model(self) -> BatchModel:
         async with self._session() as session:
@@ -130,10 +132,14 @@ class Client:
 
     async def _send(self, session: aiohttp.ClientSession, path: str, body: bytes | None) -> Answer:
         """A POST, or without a body a GET. It is tried again while the server is away or busy."""
-        for attempt in range(TRIES):
+        for pause in PAUSES:
             try:
-                async with session.request("POST" if body else "GET", self._url + path, data=body) as reply:
-                    data, status = await reply.read(), reply.status
+                reply, data = await self._exchange(session, path, body)
+                # Our own server is full of our other lines' prompts, which may take any time.
+                while reply.status == 503 and self._socket and self._open_requests:
+                    await asyncio.sleep(PAUSES[-1] * random.random())
+                    reply, data = await self._exchange(session, path, body)
+                status = reply.status
                 problem = "" if status == 200 else reason_in(data)
                 if status == 401:
                     raise GreenroomError(f"{problem}; set GREENROOM_API_KEY")
@@ -143,5 +149,15 @@ class Client:
                     return Answer(status, reply.headers.get("x-request-id"), content, problem)
             except (aiohttp.ClientError, ValueError) as error:
                 problem = f"No answer from the server: {error}"
-            await asyncio.sleep(0.125 * 2**attempt)
+            await asyncio.sleep(pause)
         raise GreenroomError(f"{problem}. Run the same command to go on")
+
+    async def _exchange(
+        self, session: aiohttp.ClientSession, path: str, body: bytes | None
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        self._open_requests += 1
+        try:
+            async with session.request("POST" if body else "GET", self._url + path, data=body) as reply:
+                return reply, await reply.read()
+        finally:
+            self._open_requests -= 1
