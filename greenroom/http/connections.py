@@ -1,13 +1,14 @@
-"""The three ways in which uvicorn is changed."""
+"""The ways in which uvicorn is changed."""
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 
 class SignalFreeServer(uvicorn.Server):
@@ -16,7 +17,31 @@ class SignalFreeServer(uvicorn.Server):
         yield
 
 
-class UpgradeDecliningProtocol(HttpToolsProtocol):
+class HangUpProtocol(HttpToolsProtocol):
+    """Tells every unanswered request that its client has left. Of several in a pipeline, uvicorn tells the last."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._unanswered = deque[RequestResponseCycle]()
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def on_response_complete(self) -> None:
+        if self._unanswered:
+            self._unanswered.popleft()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        while self._unanswered:
+            cycle = self._unanswered.popleft()
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+
+class UpgradeDecliningProtocol(HangUpProtocol):
     """Answers a request with `Upgrade: h2c` over HTTP/1.1. Java's client sends that header by default.
 
     httptools skips the body of a request that asks for an upgrade. So such a request is held back, and parsed again

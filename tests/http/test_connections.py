@@ -3,6 +3,7 @@
 import http.client
 import json
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -15,10 +16,11 @@ from starlette.testclient import TestClient
 from greenroom.config import ServerConfig
 from greenroom.errors import parse_object
 from greenroom.http.gate import Gate
-from tools.live_server import LiveServer
+from tools.live_server import LiveServer, wait_for
 
 BODY = json.dumps({"prompt": "Hi", "max_tokens": 2, "ignore_eos": True})
 OFFER = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+INNER = "GET /inner HTTP/1.1\r\nHost: localhost\r\n\r\n"
 JAVA_CLIENT = """
 import java.net.URI;
 import java.net.http.*;
@@ -77,6 +79,34 @@ def test_offers_in_a_pipeline_are_served_however_they_are_cut(server, piece):
             connection.sendall(data[start : start + piece])
         with connection.makefile("rb") as replies:
             assert replies.read().count(b'"completion_tokens":2') == 3
+
+
+@pytest.mark.parametrize(
+    ("framing", "statuses"),
+    [
+        (f"Content-Length: {len(INNER)}", [b"400", b"200"]),  # its body is no JSON, and never a request
+        (f"Content-Length: {len(INNER)}\r\nContent-Length: 0", [b"400"]),
+        ("Content-Length: 0\r\nTransfer-Encoding: chunked", [b"400"]),
+        ("Transfer-Encoding: identity", [b"400"]),
+        (f"X-Folded: a\r\n Content-Length: {len(INNER)}", [b"400"]),
+    ],
+)
+def test_an_offer_cannot_hide_a_request_in_its_body(server, framing, statuses):
+    last = "GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=60) as connection:
+        connection.sendall(f"{OFFER}Connection: Upgrade\r\n{framing}\r\n\r\n{INNER}{last}".encode())
+        with connection.makefile("rb") as replies:
+            assert re.findall(rb"HTTP/1.1 (\d+)", replies.read()) == statuses
+
+
+def test_leaving_ends_a_request_that_has_another_behind_it(server):
+    body = json.dumps({"prompt": [[5]] * 16, "n": 128, "max_tokens": 200, "ignore_eos": True})
+    before = server.metric("vllm:generation_tokens_total")
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as connection:
+        connection.sendall(f"{OFFER}Content-Length: {len(body)}\r\n\r\n{body}{INNER}".encode())
+        wait_for(lambda: server.metric("vllm:num_requests_running"))
+    wait_for(lambda: not server.metric("vllm:num_requests_waiting") + server.metric("vllm:num_requests_running"))
+    assert server.metric("vllm:generation_tokens_total") - before < 16 * 128 * 200
 
 
 @pytest.mark.parametrize(
