@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from greenroom.frontend.formats.schemas import Schema, is_never, listed_values
+from greenroom.frontend.json_schema import unions
 from greenroom.frontend.json_schema.keywords import DEPENDENCIES, FORMS, type_names
 from greenroom.frontend.json_schema.places import References
 
@@ -17,6 +18,7 @@ FORMAT_PATTERNS = {f"uuid{version}": UUID % version for version in range(1, 9)} 
 KEY_PATTERNS = {"uuid": UUID % "[1-8]", "date": r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])$"} | FORMAT_PATTERNS
 ZOD_DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
 LISTED_NAMES = re.compile(r"\^(?:([\w-]+)|\((?:\?:)?([\w|-]+)\))\$")  # such as ^a$ and ^(a|b)$
+ANY_NAME = re.compile(r"\^?(\(?(\.|\[\\s\\S\])[*+]\)?\$?)?")  # such as .* and ^(.+)$
 IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "contains", *DEPENDENCIES}
 UNREACHABLE_SIZE = 2**31 - 1  # no reply is so long
 MOST_SET_MEMBERS = 5  # each ordered selection of them is listed
@@ -32,8 +34,11 @@ def restate(rules: Schema, references: References) -> None:
     _negation(rules)
     _dependencies(rules)
     if "propertyNames" in rules:
-        _property_names(rules, references.resolved(rules["propertyNames"]))
+        _property_names(rules, references)
     _listed_patterns(rules)
+    if any(map(ANY_NAME.fullmatch, rules.get("patternProperties", ()))):
+        # Hardly any other name is left, and llguidance would let one run on until it has a line break or an escape.
+        rules["additionalProperties"] = False
     if "multipleOf" in rules and "number" not in type_names(rules):
         # Given a fraction, llguidance may not see that no integer in the range fits, until a reply is stuck there.
         rules["multipleOf"] = Fraction(str(rules["multipleOf"])).numerator
@@ -101,15 +106,11 @@ def _dependencies(rules: Schema) -> None:
             _add_rule(rules, {"anyOf": [absent, {"required": needed} if isinstance(needed, list) else needed]})
 
 
-def _property_names(rules: Schema, names: Any) -> None:
+def _property_names(rules: Schema, references: References) -> None:
     """zod and pydantic write this for each record and dict."""
-    if names is None or names is False:
+    names = _rules_for_names(references.resolved(rules["propertyNames"]), references)
+    if names is None:
         return
-    names = _rules_in(names) if isinstance(names, dict) else {}
-    if names.pop("type", "string") != "string" or not all(FORMS[key][0](value) for key, value in names.items()):
-        return
-    if pattern := KEY_PATTERNS.get(names.pop("format", "")):
-        names.setdefault("pattern", pattern)
     if not names:
         del rules["propertyNames"]
         return
@@ -129,6 +130,31 @@ def _property_names(rules: Schema, names: Any) -> None:
         return
     rules["additionalProperties"] = False
     del rules["propertyNames"]
+
+
+def _rules_for_names(schema: Any, references: References) -> Schema | None:
+    """With no type or format, and with a union of constants as one `enum`. None if they cannot be put so."""
+    if not isinstance(schema, dict):
+        return {} if schema is True else None
+    rules = _rules_in(schema)
+    if rules.pop("type", "string") != "string" or not all(FORMS[key][0](value) for key, value in rules.items()):
+        return None
+    if rules.keys() == {"anyOf"}:
+        return _union_of_names(rules, references)
+    name = rules.pop("format", None)
+    if name in KEY_PATTERNS:
+        rules.setdefault("pattern", KEY_PATTERNS[name])
+    return None if name in ENFORCED_FORMATS and "pattern" not in rules else rules
+
+
+def _union_of_names(union: Schema, references: References) -> Schema | None:
+    names = []
+    for leaf in unions.leaves(union, references) or [{}]:
+        values = listed_values(leaf)
+        if values is None or leaf.get("type", "string") != "string" or len(_rules_in(leaf).keys() - {"type"}) > 1:
+            return None
+        names += values
+    return {"enum": names}
 
 
 def _listed_patterns(rules: Schema) -> None:

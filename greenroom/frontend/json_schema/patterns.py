@@ -7,7 +7,7 @@ SURROGATE_PAIR = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 ESCAPE = SURROGATE_PAIR + r"|\\[pPux]\{[^}]*\}|\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\k<\w+>|\\."
 # `[^]` is any character to JavaScript, but `[^]]` is anything but a bracket to Python.
 CLASS = r"\[\^?(?:\](?=[^\[\\]*\]))?(?:\[:\w+:\]|\\.|[^\]\\])*\]"
-TOKEN = re.compile(rf"{ESCAPE}|{CLASS}|\(\?<?[=!]|\{{\d+,?\d*\}}|.", re.DOTALL)
+TOKEN = re.compile(rf"{ESCAPE}|{CLASS}|\(\?<?[=!]|\{{\d+,?\d*\}}|\{{,\d+\}}|.", re.DOTALL)
 CLASS_TOKEN = re.compile(rf"{ESCAPE}|\[:\w+:\]|.", re.DOTALL)
 SHORTHAND = re.compile(r"\\[dDsSwWpP]")
 BACKREFERENCE = re.compile(r"\\[1-9]|\\k<")
@@ -53,6 +53,7 @@ def _plain(tokens: list[str]) -> tuple[str, bool]:
         end = _group_end(tokens, at) if token in LOOKAROUNDS else at + 1
         if token in (*LOOKAROUNDS, r"\b", r"\B"):
             exact = False
+            texts.append("(?:)")  # for a quantifier that follows, which must not fall to the part before
         elif BACKREFERENCE.match(token):
             exact = False
             texts.append(f"(?:{ANYTHING}*)")
@@ -85,6 +86,8 @@ def _member(token: str) -> str:
 def _spelled(token: str) -> str:
     if re.fullmatch(SURROGATE_PAIR, token):
         return bytes.fromhex(token.replace(r"\u", "")).decode("utf-16-be")
+    if token.startswith("{,"):  # Python's
+        return "{0" + token[1:]
     if token.startswith(r"\c") and len(token) == 3:
         return f"\\x{ord(token[2]) % 32:02x}"
     if token.startswith("\\") and not token.isascii():

@@ -71,7 +71,7 @@ def _repair_each(rewriter: Rewriter, definitions: dict[str, Node]) -> None:
         reached: dict[str, Node] = {}
         tops = [node]
         for top in tops:  # grows on the way
-            for reference in (part["$ref"] for part in _all_nodes(top) if "$ref" in part):
+            for reference in (part["$ref"] for part in all_nodes(top) if "$ref" in part):
                 if (name := reference.removeprefix(DEFINITIONS)) not in reached:
                     reached[name] = definitions.get(reference, True)
                     tops.append(reached[name])
@@ -96,7 +96,7 @@ def _repair_each(rewriter: Rewriter, definitions: dict[str, Node]) -> None:
 
 def _unmerge(reference: str, rewriter: Rewriter) -> bool:
     """llguidance cannot merge a definition with other rules from within that definition. Returns whether any was."""
-    nodes = [node for top in rewriter.definitions.values() for node in _all_nodes(top)]
+    nodes = [node for top in rewriter.definitions.values() for node in all_nodes(top)]
     merges = [node for node in nodes if _is_merged(node) and reference in _merged_references(node)]
     for node in merges:
         keyword = next(key for key in COMBINATIONS if key in node and reference in _merged_references({key: node[key]}))
@@ -159,8 +159,8 @@ def _parts(node: Schema) -> Iterator[Node]:
     yield from (node[keyword] for keyword in ("items", "additionalProperties") if keyword in node)
 
 
-def _all_nodes(node: Node) -> Iterator[Schema]:
+def all_nodes(node: Node) -> Iterator[Schema]:
     if isinstance(node, dict):
         yield node
         for part in _parts(node):
-            yield from _all_nodes(part)
+            yield from all_nodes(part)

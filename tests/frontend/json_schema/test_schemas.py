@@ -93,6 +93,10 @@ OTHERS = [
     (record(text()), [{"any key": True}], [{"a": 1}]),
     (record(text(pattern="^[a-z]+$")), [{"ab": True}], [{"A": True}]),
     (record(text(enum=["a", "b"]), required=["a", "b"]), [{"a": True, "b": False}], [{"a": True}]),
+    (record({"anyOf": [text(const="a"), text(enum=["b"])]}), [{"a": True, "b": False}], [{"c": True}, {"a": 1}]),
+    ({"type": "object", "patternProperties": {".*": False}}, [{}], [{"a": 1}]),
+    ({"type": "object", "patternProperties": {"^(.*)$": text()}}, [{"a": "b"}], [{"a": 1}]),
+    (text(pattern="^a{,2}$"), ["", "aa"], ["aaa", "a{,2}"]),
     (closed(gone={"not": {}}, kept={"anyOf": [{"not": {}}, text()]}), [{"kept": "a"}], [{"gone": 1}, {"kept": 1}]),
     ({"type": "array", "items": [text()], "additionalItems": {"type": "null"}}, [["a", None]], [["a", "b"]]),
     (text(format="cuid", pattern="^[cC][0-9a-z]{6,}$"), ["c123456"], ["d123456"]),
@@ -149,6 +153,17 @@ def test_javascript_s_own_syntax():
     assert not admits(matcher, "a,b\n😀\n")
 
 
+@pytest.mark.parametrize("rules", [{"patternProperties": {"^caf": text()}}, {"properties": {"café": text()}}])
+def test_an_escape_in_a_name_does_not_free_its_value(rules):
+    matcher = compiled({"type": "object", **rules})
+    assert admits(matcher, {"café": "a\n", "other": 1})
+    assert not admits_text(matcher, r'{"caf\u00e9": 1}')
+
+
+def test_a_control_character_that_the_schema_names_can_be_written():
+    assert admits(compiled({"type": "object", "patternProperties": {"^a": {"const": "\x1b"}}}), {"a": "\x1b"})
+
+
 def test_no_number_outside_its_bounds_is_admitted():
     generator = random.Random(0)
     sizes = [0, 1e-300, 0.1, 0.5, 1, 1.25, 2, 1000, 2**53 - 1, 2**53 + 1, 10**17 + 1, 2**63 - 1, 2**63, 2**64, 3.4e38]
@@ -180,6 +195,8 @@ UNENFORCEABLE = [
     ({"type": "array", "contains": text()}, "contains", ["a"], 1),
     (text(pattern=r"^(a|b)\1$"), "pattern", "aa", "ca"),
     (text(pattern=r"^\bx(?!y)"), "pattern", "xz", "z"),
+    (text(pattern=r"^x(?!y){2}z$"), "pattern", "xz", "xxz"),
+    (record(text(format="ipv4")), "propertyNames", {"1.1.1.1": True}, {"1.1.1.1": 1}),
     (text(pattern="(", maxLength=2), "pattern", "a", "abc"),
     (text(minLength=3, maxLength=2), "minLength", "ab", 1),
     (text(maxLength="2"), "maxLength", "a", 1),
