@@ -5,6 +5,7 @@ from typing import Any
 
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, RequestError, checked
+from greenroom.logs import log
 from greenroom.models.hub import fetch, read_json
 from greenroom.sampling import SamplingParams
 
@@ -65,6 +66,11 @@ def sampling_defaults(config: EngineConfig, folder: Path) -> dict[str, Any]:
         checked(defaults, SamplingParams)
     except RequestError as error:
         raise ConfigError(f"The generation config is not valid. {error}") from None
+    if defaults.get("temperature") == 0 and "temperature" not in overrides:
+        log.warning(
+            "By the model's generation config, requests that give no temperature are greedy. To have them sample, "
+            """give --override-generation-config '{"temperature": 1}'"""
+        )
     return defaults
 
 

@@ -38,7 +38,7 @@ from greenroom.models.model import Model
 from greenroom.models.pooling import generates_text, pooling_of, usual_length
 from greenroom.models.quantization.planner import Planner
 from greenroom.models.sentence_files import read_pipeline
-from greenroom.models.settings import check_nothing_lost, every_setting_read, length_limits
+from greenroom.models.settings import check_nothing_lost, every_setting_read, length_limits, unknown_keys
 from greenroom.models.team import Team
 from greenroom.stores import mooncake
 
@@ -175,8 +175,10 @@ def _describe_copy(
     kernels = choose_kernels(config, dtype, "meta" if gpus else "cpu")
     build = Builder(config, kernels, Team(config, kernels, None), planner, dtype, 1, pooling)
     built_in = settings.model_type in FAMILIES
-    with every_setting_read(settings):
+    with every_setting_read(settings) as read:
         model = declare_model(build, settings, checkpoint)
+    if unknown := unknown_keys(folder, settings, read):
+        log.warning("%s: Greenroom and transformers ignore config.json's %s", config.model, ", ".join(unknown))
     _check_adapters(config, build, model)
     if config.workers_per_rank > 1 and not architecture.divisible:
         raise ConfigError(f"A {settings.model_type} model cannot be split among workers; use --data-parallel-size")

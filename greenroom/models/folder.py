@@ -9,13 +9,14 @@ from greenroom.errors import ConfigError
 from greenroom.messages import WeightFile
 from greenroom.models.hub import SETTINGS_FILES, fetch, read_json
 from greenroom.models.sentence_files import transformer_path
-from greenroom.models.weight_files import INDEX, SINGLE, find_weights, weight_files
+from greenroom.models.weight_files import INDEX, SINGLE, check_no_newer_shards, find_weights, weight_files
 
 # What transformers may read for a config or a tokenizer. A folder's other small files can be data sets and logs.
 COPIED_FILES = (
     "config*.json", "*_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*",
     "merges.txt", "tekken.json", "*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
+ADAPTER_WEIGHTS = "adapter_model.*"
 
 
 class ModelFolder:
@@ -23,6 +24,7 @@ class ModelFolder:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision
+        self._is_local = Path(name).expanduser().is_dir()
         self.root = fetch(name, revision, SETTINGS_FILES)
         self._subfolder = transformer_path(self.root)
         self.path = self.root / self._subfolder  # where transformers' own files are
@@ -43,6 +45,8 @@ class ModelFolder:
         self._fetch(names)
         if (self.path / "adapter_config.json").exists():
             self._check_adapter(has_weights=any((self.path / name).exists() for name in names))
+        if self._is_local:  # the times of a repository's files say only when they were fetched
+            check_no_newer_shards(self.path)
         return find_weights(self.path)
 
     def _fetch(self, names: list[str]) -> None:
@@ -51,15 +55,20 @@ class ModelFolder:
             raise ConfigError(f"{self._name} changed while it was being fetched; start again")
 
     def _check_adapter(self, has_weights: bool) -> None:
-        """transformers adds an adapter to the weights beside it only in a local folder."""
+        """transformers applies the adapter, and nothing says whether the weights beside it have it merged already."""
         if not has_weights:
             raise self._only_an_adapter()
-        if Path(self._name).expanduser().is_dir() and any(self.path.glob("adapter_model.*")):
-            raise ConfigError(
-                f"{self.path} has both a whole model and a PEFT adapter, which transformers would add to it. Move the "
-                "adapter_* files to a folder of their own and, unless they are merged already, give it to "
-                "--lora-modules"
-            )
+        self._fetch([ADAPTER_WEIGHTS])
+        if not any(self.path.glob(ADAPTER_WEIGHTS)):
+            return
+        if self._is_local:
+            remedy = "Move the adapter_* files to a folder of their own"
+        else:
+            remedy = f"Serve the folder from `hf download {self._name} --exclude 'adapter_*' --local-dir FOLDER`"
+        raise ConfigError(
+            f"{self._name} has both a whole model and a PEFT adapter, which transformers would apply. {remedy}. "
+            "Unless the adapter is merged already, give it to --lora-modules"
+        )
 
     def _only_an_adapter(self) -> ConfigError:
         settings = read_json(self.path / "adapter_config.json", dict[str, Any]) or {}

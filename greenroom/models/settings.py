@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from greenroom.errors import ConfigError
 from greenroom.models.families import FAMILIES, MULTIMODAL
@@ -21,6 +21,14 @@ NO_EFFECT = re.compile(
     r"|use_cache|cache_implementation|return_dict|chunk_size_feed_forward|transformers_version"
     # read outside the model
     r"|architectures|dtype|.*_token_id|id2label|label2id|problem_type|max_position_embeddings|tie_word_embeddings"
+)
+# Keys that transformers does not declare.
+KNOWN_EXTRAS = re.compile(
+    # notes of the tools that saved or trained the model
+    r"_.*|model_type|auto_map|unsloth_.*|transformers\.js_config|is_llama_config|gradient_checkpointing"
+    r"|task_specific_params|n_ctx"
+    # read outside the model
+    r"|quantization_config|transformers_weights|sentence_transformers|sbert_ce_default_activation_function"
 )
 ANY_ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 ROPE_KEYS = {
@@ -77,9 +85,7 @@ def length_limits(config: PreTrainedConfig) -> dict[str, int]:
 
 def check_nothing_lost(folder: Path, config: PreTrainedConfig) -> None:
     """Refuse a value in the file that transformers has silently replaced by another."""
-    given = read_json(folder / "config.json", dict[str, Any]) or {}
-    if given.get("model_type") in MULTIMODAL:
-        given = given.get("text_config") or {}
+    given = _given_settings(folder)
     for key, name in SYNONYMS.items():
         if given.get(key) and name not in given and getattr(config, name, given[key]) != given[key]:
             raise ConfigError(f"config.json sets {key} to {given[key]}, which transformers ignores; call it {name}")
@@ -95,9 +101,33 @@ def check_nothing_lost(folder: Path, config: PreTrainedConfig) -> None:
             )
 
 
+def unknown_keys(folder: Path, config: PreTrainedConfig, read: set[str]) -> list[str]:
+    """Those that neither transformers nor Greenroom acts on, and that are not known to leave the result as it is."""
+    known = read | {field.name for field in fields(config)} | {*FOREIGN_KEYS, *FIXED_KEYS.get(config.model_type, ())}
+    known |= {*SYNONYMS, *length_limits(config), *vars(GenerationConfig())}
+    # transformers keeps each key that it has no use for as an attribute.
+    unused = _given_settings(folder).keys() & vars(config).keys() - known
+    return sorted(
+        key
+        for key in unused
+        if getattr(config, key) is not None and not NO_EFFECT.fullmatch(key) and not KNOWN_EXTRAS.fullmatch(key)
+    )
+
+
+def _given_settings(folder: Path) -> dict[str, Any]:
+    """The language model's, as the file has them."""
+    given = read_json(folder / "config.json", dict[str, Any]) or {}
+    if given.get("model_type") in MULTIMODAL:
+        return given.get("text_config") or {}
+    return given
+
+
 @contextmanager
-def every_setting_read(config: PreTrainedConfig) -> Iterator[None]:
-    """Declare the whole model within this. A setting that changes the result must be read meanwhile."""
+def every_setting_read(config: PreTrainedConfig) -> Iterator[set[str]]:
+    """Declare the whole model within this. A setting that changes the result must be read meanwhile.
+
+    It gives the set that collects the names of those that are read.
+    """
 
     def noting(self: PreTrainedConfig, name: str) -> Any:
         read.add(kind.attribute_map.get(name, name))
@@ -111,7 +141,7 @@ def every_setting_read(config: PreTrainedConfig) -> Iterator[None]:
     get_attribute = kind.__getattribute__
     kind.__getattribute__ = noting  # on the class, since transformers' models copy their config
     try:
-        yield
+        yield read
     finally:
         kind.__getattribute__ = get_attribute
     if ignored := [*_ignored_undeclared(config, read), *(_ignored(config, read) if built_in else ())]:

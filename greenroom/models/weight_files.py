@@ -37,8 +37,6 @@ def find_weights(folder: Path) -> list[WeightFile]:
             raise ConfigError(f"{path} is missing. {_why_missing(folder, path.name)}")
         stat = path.stat()
         files.append(WeightFile(str(path), stat.st_size, stat.st_mtime_ns))
-    if files and files[0].path == str(folder / SINGLE):
-        _check_no_newer_shards(folder, files[0])
     return files
 
 
@@ -67,11 +65,14 @@ def _why_missing(folder: Path, name: str) -> str:
     return "Weights must be safetensors; --load-format dummy needs none"
 
 
-def _check_no_newer_shards(folder: Path, single: WeightFile) -> None:
+def check_no_newer_shards(folder: Path) -> None:
     """Saving shards leaves an earlier single file in place, and transformers then loads those old weights."""
     index = read_json(folder / INDEX, ShardIndex)
-    shards = [folder / name for name in set(index.weight_map.values())] if index else []
-    if shards and all(shard.exists() and shard.stat().st_mtime_ns > single.modified for shard in shards):
+    if not index or not (folder / SINGLE).exists() or weight_files(folder) != [SINGLE]:
+        return
+    shards = [folder / name for name in set(index.weight_map.values())]
+    saved_at = (folder / SINGLE).stat().st_mtime_ns
+    if shards and all(shard.exists() and shard.stat().st_mtime_ns > saved_at for shard in shards):
         raise ConfigError(
             f"{folder} has two sets of weights: {SINGLE}, which transformers would load, and newer shards in {INDEX}. "
             "Delete the one that is stale"

@@ -111,6 +111,12 @@ def test_similarities_of_vectors_that_are_cut_after_normalizing(tmp_path, simila
     close(served.vectors(TEXTS, dimensions=30), oracle.encode(TEXTS, truncate_dim=30, normalize_embeddings=True))
 
 
+def test_a_pad_token_in_robertas_text_takes_no_position(tmp_path):
+    folder = write(tmp_path, family="roberta")
+    texts = ["run [PAD] down", "Rivers [PAD] [PAD] run down [PAD]", "rivers run"]
+    close(Served(folder).vectors(texts), SentenceTransformer(str(folder), device="cpu").encode(texts))
+
+
 def test_an_early_layout(tmp_path):
     """It has the transformer in a subfolder, and flags for the modes, which are not in the library's order."""
     write_base(tmp_path / "0_Transformer", tokenizer={"truncation_side": "left"})

@@ -49,6 +49,13 @@ def test_greedy_search_with_suppressed_tokens_matches_transformers(tmp_path):
     assert tokens == model.generate(torch.tensor([prompt]), max_new_tokens=8)[0, len(prompt) :].tolist()
 
 
+def test_a_greedy_default_is_said_at_the_start(tmp_path, caplog):
+    defaults_of(tmp_path, {"do_sample": True})
+    assert not caplog.text
+    assert defaults_of(tmp_path, {"do_sample": False}) == {"temperature": 0}
+    assert "are greedy" in caplog.text
+
+
 def test_a_flag_comes_before_the_file(tmp_path):
     settings = {"do_sample": False, "stop_strings": ["END"], "num_beams": 1, "typical_p": 0.5}
     flags = {"override_generation_config": {"temperature": 0.5}}

@@ -227,7 +227,7 @@ def repository(tmp_path, monkeypatch):
         patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
         for file in huggingface_hub.utils.filter_repo_objects(files, **patterns):
             (cache / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(remote / file, cache / file)
+            shutil.copy2(remote / file, cache / file)
         return cache
 
     remote, cache = tmp_path / "remote", tmp_path / "cache"
@@ -252,3 +252,17 @@ def test_a_repositorys_stale_shards_are_not_fetched(repository, tmp_path):
     shutil.copy(tmp_path / "newer" / WEIGHTS, repository.remote)
     check("org/model", newer)
     assert not fnmatch.filter(repository.fetched(), "model-*")
+
+
+def test_the_order_in_which_a_repositorys_files_came_says_nothing(repository, tmp_path):
+    write(repository.remote, shard_size="20KB")
+    newer = write(tmp_path / "newer", initializer_range=0.1)
+    age(shutil.copy(tmp_path / "newer" / WEIGHTS, repository.remote))
+    hub.fetch("org/model", None, ["*"])
+    check("org/model", newer)
+
+
+def test_a_repository_with_whole_weights_and_an_adapter_is_refused(repository):
+    adapted(write(repository.remote)).save_pretrained(repository.remote)
+    with pytest.raises(ConfigError, match=r"both a whole model and a PEFT adapter.*hf download org/model"):
+        inspect("org/model")

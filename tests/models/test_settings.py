@@ -78,6 +78,15 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(inspect, family, s
         inspect(family, settings)
 
 
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_keys_that_nothing_knows_are_named_in_the_log(inspect, family, caplog):
+    harmless = TRAINING | {"_name_or_path": "base", "unsloth_version": "2025.1", "rope_theta": 1e4, "unset": None}
+    inspect(family, harmless)
+    assert "ignore" not in caplog.text
+    inspect(family, harmless | {"mup_scale": 4, "loop_count": 2})
+    assert "ignore config.json's loop_count, mup_scale\n" in caplog.text
+
+
 def test_a_setting_that_a_family_forgets_is_refused_unless_it_is_the_default(inspect, monkeypatch):
     monkeypatch.setitem(FAMILIES, "granite", Llama)
     inspect("granite", {})

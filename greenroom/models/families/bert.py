@@ -44,7 +44,7 @@ class Bert(Model):
         if getattr(config, "position_embedding_type", "absolute") != "absolute" or config.is_decoder:
             raise ConfigError("Only encoders with absolute positions are supported; see config.json")
         hidden, self._kernels, self._vocab_size = config.hidden_size, build.kernels, config.vocab_size
-        self._first_position = config.max_position_embeddings - self.most_positions(config)
+        self._pad = config.pad_token_id
         sizes = {
             "word": config.vocab_size,
             "token_type": config.type_vocab_size,
@@ -65,11 +65,15 @@ class Bert(Model):
     def hidden_states(self, inputs: Tensor, batches: list[Batch], rows: Tensor | None = None) -> Tensor:
         (batch,), embed = batches, self._kernels.embed
         types = (inputs // self._vocab_size).clamp_(max=self._types.outputs - 1)
-        x = embed(inputs % self._vocab_size, self._words).add_(embed(types, self._types))
-        x = self._norm(x, embed(batch.positions + self._first_position, self._positions))
+        tokens = inputs % self._vocab_size
+        x = embed(tokens, self._words).add_(embed(types, self._types))
+        x = self._norm(x, embed(self._position_ids(tokens, batch.positions), self._positions))
         for layer in self._layers:
             x = layer(x, batches)
         return x if rows is None else x.index_select(0, rows)
+
+    def _position_ids(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return positions
 
     def head(self, hidden: Tensor) -> Tensor:
         if not self._classifier:
@@ -85,3 +89,12 @@ class Roberta(Bert):
     @staticmethod
     def most_positions(config: PreTrainedConfig) -> int:
         return config.max_position_embeddings - config.pad_token_id - 1
+
+    def _position_ids(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """A pad token's position is its own id. The other tokens count on from there, and pass over pad tokens."""
+        is_text = (tokens != self._pad).to(positions.dtype)
+        counts = is_text.cumsum(0, dtype=positions.dtype)
+        rows = torch.arange(len(tokens), device=tokens.device)
+        first_rows = (rows - positions).clamp_(min=0)  # an encoder's sequences are whole in one step
+        earlier_counts = (counts - is_text).index_select(0, first_rows)
+        return (counts - earlier_counts) * is_text + self._pad
