@@ -16,7 +16,7 @@ LINES = 3
 
 def answer_batch(folder, handler):
     async def run(socket):
-        runner = web.ServerRunner(web.Server(handler))
+        runner = web.ServerRunner(web.Server(handler, handler_cancellation=True))
         await runner.setup()
         try:
             await web.UnixSite(runner, socket).start()
