@@ -239,5 +239,9 @@ def _requested_length(config: EngineConfig, most: int, usual: int | None, poolin
     if (config.max_model_len or 0) > most:
         raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {most} positions")
     if pooling:
-        most = min(most, usual or most, most if pooling.cached else config.max_num_batched_tokens)
+        most = min(most, usual or most)
+        step = config.max_num_batched_tokens
+        if not pooling.cached and step < most and config.max_model_len in (None, -1):
+            log.warning("Texts are limited to %d tokens, not %d: each must fit in --max-num-batched-tokens", step, most)
+            most = step
     return min(most, USUAL_MOST_POSITIONS) if config.max_model_len in (None, -1) else config.max_model_len or most

@@ -117,6 +117,11 @@ def test_a_pad_token_in_robertas_text_takes_no_position(tmp_path):
     close(Served(folder).vectors(texts), SentenceTransformer(str(folder), device="cpu").encode(texts))
 
 
+def test_a_step_that_is_shorter_than_the_models_texts_is_said_at_the_start(tmp_path, caplog):
+    assert Engine(write(tmp_path), max_num_batched_tokens=32).info.max_len == 32
+    assert "limited to 32 tokens, not 48" in caplog.text
+
+
 def test_an_early_layout(tmp_path):
     """It has the transformer in a subfolder, and flags for the modes, which are not in the library's order."""
     write_base(tmp_path / "0_Transformer", tokenizer={"truncation_side": "left"})
