@@ -98,8 +98,7 @@ class EngineCore(Actor):
                 if slack > 2 * LEAD_SECONDS:
                     self._plan_timer = self.loop.call_later(slack - LEAD_SECONDS, self._plan)
                     break
-            pacer = self._scoring_pacer if scheduler.unscored else self._pacer
-            plan = scheduler.plan(pacer.budget(len(scheduler.running)), now)
+            plan = scheduler.plan(self._pacer.budget(len(scheduler.running)), now, self._scoring_pacer.budget(0))
             if plan is None:
                 break
             self._await_room(self._plans, self._plans.post(_encode(plan)))

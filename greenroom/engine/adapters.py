@@ -11,6 +11,10 @@ class AdapterSlots:
     def has_room_for(self, adapter: str) -> bool:
         return not adapter or adapter in self._slots or len(self._users) < self._count
 
+    def has_room_for_all(self, adapters: set[str]) -> bool:
+        """Beside those that are in use."""
+        return len((self._users.keys() | adapters) - {""}) <= self._count
+
     def take(self, adapter: str) -> int:
         if not adapter:
             return -1

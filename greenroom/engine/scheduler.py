@@ -26,6 +26,7 @@ OVERTAKING_CANDIDATES = 16  # each costs a look into the prefix cache
 @dataclass(slots=True)
 class Step:
     budget: int
+    scoring_budget: int
     spare: int  # what is left of the budget, besides one token for each running sequence
     seats: int  # for sequences that decode
     drafts: Counter[Sequence]
@@ -48,7 +49,9 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.in_flight: deque[Step] = deque()
         self.preemptions = 0
-        self.unscored: set[Sequence] = set()  # those whose prompts' logprobs are yet to come
+        self._unscored: set[Sequence] = set()  # those whose prompts' logprobs are yet to come
+        self._overtakers: list[Sequence] = []  # running in front of longer prompts, until their own are computed
+        self._adapter_slots = config.adapter_slots
         self._queue = WaitingQueue(config.max_num_seqs)
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._by_priority = config.scheduling_policy == "priority"
@@ -66,7 +69,7 @@ class Scheduler:
             self.sequences[attempt.id] = sequence
             self._queue.register(sequence)
             if request.params.prompt_logprobs is not None and not attempt.output:
-                self.unscored.add(sequence)
+                self._unscored.add(sequence)
             if self.transfers and self.waiting <= len(self._free_slots):  # ask now, and not a step from now
                 sequence.unpack()
                 if self.transfers.find(sequence, self.cache.lookup(sequence)):
@@ -78,8 +81,11 @@ class Scheduler:
             self._end(sequence)
             self._time_transfers()
 
-    def plan(self, budget: int, now: float) -> Plan | None:
-        """The next step, if there is anything to compute. Earlier plans need not have their results yet."""
+    def plan(self, budget: int, now: float, scoring_budget: int | None = None) -> Plan | None:
+        """The next step, if there is anything to compute. Earlier plans need not have their results yet.
+
+        `scoring_budget` limits the step from its first prompt with logprobs on, since those tokens take longer.
+        """
         if self.waiting:
             self._take_back_a_seat()
         running = self.running
@@ -87,8 +93,10 @@ class Scheduler:
         seats = -(-len(running) // self._stages)
         if (drafts := self._allot_drafts(spare, seats)) is None:
             return None
-        step = Step(budget, spare, seats, drafts)
+        step = Step(budget, scoring_budget or budget, spare, seats, drafts)
         self._fill(step, now)
+        if self._overtakers:
+            self._send_overtakers_back()
         blocks = self.cache.take_changes()
         if step.entries:
             self.in_flight.append(step)
@@ -135,70 +143,86 @@ class Scheduler:
         """Go through the running sequences, and admit waiting ones in front of those that are less urgent."""
         running = self.running
         index = 0
-        with_adapters = True
-        head = self._queue.first()
+        head = self._first_waiting()
         while True:
             if head and (index == len(running) or head.urgency < running[index].urgency):
-                if self._admit(step, head, index, now):
-                    admitted = head.slot != NO_SLOT  # if not, it has gone to a transfer
-                    head = self._queue.first(with_adapters)
-                    if not admitted:
-                        continue
-                elif not self._adapters.has_room_for(head.request.adapter):
-                    # The base model's requests go past it. Other adapters' do not, or no slot might ever come free.
-                    with_adapters = False
-                    head = self._queue.first(with_adapters)
+                tried = head
+                head = self._first_waiting() if self._admit(step, tried, index, now) else None
+                if head and tried.slot == NO_SLOT:  # it has gone to a transfer
                     continue
-                else:
-                    head = None
             if index == len(running):
                 return
             sequence = running[index]
-            is_long = len(sequence.tokens) - sequence.computed > step.budget
-            if head and is_long and self._divisible and self._let_one_past(step, index, now):
-                head = self._queue.first(with_adapters)
+            is_long = self._divisible and len(sequence.tokens) - sequence.computed > step.budget
+            if head and is_long and self._let_one_past(step, index, now):
+                head = self._first_waiting()
                 continue
             preemptions = self.preemptions
             if not self._advance(step, sequence) or sequence.alone:
                 return
             if head and self.preemptions > preemptions:  # the queue has changed
-                head = self._queue.first(with_adapters)
+                head = self._first_waiting()
             index += 1
+
+    def _first_waiting(self) -> Sequence | None:
+        heads = self._queue.heads()
+        return next((head for head in heads if self._may_have_its_adapter(head, heads)), None)
+
+    def _may_have_its_adapter(self, sequence: Sequence, heads: list[Sequence]) -> bool:
+        """Not if that leaves no slot for an adapter whose turn is earlier: that slot might never come free."""
+        adapter = sequence.request.adapter
+        if not adapter:
+            return True
+        turn = self._queue.adapter_turn(sequence)
+        wanted = {adapter, *(head.request.adapter for head in heads if self._queue.adapter_turn(head) < turn)}
+        if self._adapters.has_room_for_all(wanted):
+            return True
+        kept = {one.request.adapter for one in self.running if one.urgency <= sequence.urgency}  # others it may preempt
+        return len((wanted | kept) - {""}) <= self._adapter_slots
 
     def _let_one_past(self, step: Step, index: int, now: float) -> bool:
         """Admit a much shorter prompt in front of `running[index]`, which would take this step and more.
 
-        The long one takes twice its time at most. One that shares its prefix is not shorter, and so waits for it.
+        A prompt is passed by no more tokens than it has. One that shares its prefix is not shorter, and waits for it.
         """
         long = self.running[index]
-        most_tokens = min((len(long.tokens) - long.computed) // MUCH_SHORTER, len(long.tokens) - long.overtaken)
+        passed = [one for one in self.running[index:] if one.computed < len(one.tokens) - 1]
+        most_tokens = min(len(one.tokens) - one.overtaken for one in passed or [long])
+        most_tokens = min(most_tokens, (len(long.tokens) - long.computed) // MUCH_SHORTER)
+        heads = self._queue.heads()
         for short in self._queue.shortest(OVERTAKING_CANDIDATES):
-            if short.urgency != long.urgency or short.alone:
+            if short.urgency != long.urgency or short.alone or not self._may_have_its_adapter(short, heads):
                 continue
             if not short.tokens:
                 short.unpack()
             tokens = len(short.tokens) - self.cache.lookup(short) * self.cache.block_size
             if tokens <= most_tokens and self._admit(step, short, index, now):
-                long.overtaken += tokens
+                for one in passed:
+                    one.overtaken += tokens
+                self._overtakers.append(short)
                 return True
         return False
+
+    def _send_overtakers_back(self) -> None:
+        """Once they decode, they need no place in front. At the back they are the first to go if blocks run out."""
+        running = [one for one in self._overtakers if one.slot != NO_SLOT]
+        self._overtakers = [one for one in running if one.computed < len(one.tokens)]
+        decoding = set(running) - set(self._overtakers)
+        self.running.sort(key=lambda one: (one.urgency, one in decoding))
 
     def _take_back_a_seat(self) -> None:
         """Preempt one sequence that is over its share, if one that is under its own has no room. It resumes later."""
         if self.transfers and (self.transfers.will_free_blocks or self.transfers.fetching):
             return
         heads = self._queue.heads()
-        for head in heads:
-            if head.urgency > heads[0].urgency or head.promised:
-                continue
-            if not self._adapters.has_room_for(head.request.adapter):
-                continue
-            if debtor := self._queue.owes_seat_to(head, self.running):
-                if not head.tokens:
-                    head.unpack()
-                if not (self._free_slots and self.cache.fits(head, self.cache.lookup(head))):
-                    self._preempt(debtor)
-                return
+        ready = [head for head in heads if not head.promised and self._may_have_its_adapter(head, heads)]
+        most_urgent = [head for head in ready if head.urgency == ready[0].urgency]
+        if debt := most_urgent and self._queue.debt(most_urgent, self.running):
+            head, debtor = debt
+            if not head.tokens:
+                head.unpack()
+            if not (self._free_slots and self.cache.fits(head, self.cache.lookup(head))):
+                self._preempt(debtor)
 
     def _allot_drafts(self, spare: int, seats: int) -> Counter[Sequence] | None:
         """None if it is better to wait for the step in flight, and then draft from its tokens."""
@@ -265,10 +289,12 @@ class Scheduler:
             step.computed += (sequence.slot, sequence.computed)
             step.told += (sequence.slot, sequence.computed, sequence.tokens[-1])
         if count > 1:
+            if sequence in self._unscored and self._divisible and not step.scores_prompts:
+                step.scores_prompts = True
+                step.spare = min(step.spare, step.scoring_budget)
             if count - 1 > step.spare:
                 count, yields = 1 + max(0, step.spare), 0
             step.spare -= count - 1
-            step.scores_prompts |= sequence in self.unscored
         ahead = self._draft(step, sequence) if step.drafts else 0
         end = sequence.computed + count + ahead
         while end > sequence.room and not self.cache.grow(sequence, end):
@@ -312,7 +338,7 @@ class Scheduler:
             tokens, logprobs = tokens[:kept], logprobs and logprobs[:kept]
         sequence.tokens.extend(tokens)
         if not offset:
-            self.unscored.discard(sequence)
+            self._unscored.discard(sequence)
         if finish or len(sequence.tokens) >= sequence.max_length:
             self._end(sequence)
             if self.transfers and not finish and offset + len(tokens) < sequence.request.max_tokens:
@@ -347,7 +373,7 @@ class Scheduler:
         if sequence.slot != NO_SLOT:
             self._vacate(sequence)
         self._queue.forget(sequence)
-        self.unscored.discard(sequence)
+        self._unscored.discard(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

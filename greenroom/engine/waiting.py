@@ -21,6 +21,7 @@ Turn = tuple[tuple[bool, int], int, float, int]  # urgency, units of seats, time
 class _Tenant:
     seats: int = 0
     last_admission: int = 0
+    last_adapter_admission: int = 0
     requests: int = 0
     # Heaps for requests without an adapter and with one. An entry is stale once its request has another turn.
     queues: tuple[list[tuple[Turn, "_Request"]], ...] = field(default_factory=lambda: ([], []))
@@ -72,20 +73,22 @@ class WaitingQueue:
         if request.waiting[0] is sequence:
             self._requeue(request)
 
-    def first(self, with_adapters: bool = True) -> Sequence | None:
-        return next(iter(self.heads(with_adapters)), None)
-
-    def heads(self, with_adapters: bool = True) -> list[Sequence]:
+    def heads(self) -> list[Sequence]:
         """The first of each tenant's queues, in the order of their turns."""
         heads = []
         for tenant in self._tenants.values():
-            for queue in tenant.queues if with_adapters else tenant.queues[:1]:
+            for queue in tenant.queues:
                 while queue and queue[0][0] is not queue[0][1].turn:
                     heapq.heappop(queue)
                 if queue:
                     turn, request = queue[0]
                     heads.append(((turn[0], tenant.seats, tenant.last_admission, turn), request.waiting[0]))
         return [sequence for _, sequence in sorted(heads)]
+
+    def adapter_turn(self, sequence: Sequence) -> tuple[tuple[bool, int], int, float]:
+        """Tenants take turns at adapters' slots, however many seats they have. Lower goes first."""
+        tenant = self._request_of(sequence).tenant
+        return sequence.urgency, tenant.last_adapter_admission, sequence.request.arrival
 
     def shortest(self, count: int) -> list[Sequence]:
         """Of each request's next sequence, those with the shortest prompts."""
@@ -113,6 +116,8 @@ class WaitingQueue:
         request.seats += 1
         request.tenant.seats += 1
         request.tenant.last_admission = next(self._ticks)
+        if head.request.adapter:
+            request.tenant.last_adapter_admission = request.tenant.last_admission
         # Prompts that want one token each hold few seats, yet take every step. So they queue anew after a step's worth.
         request.prefilled += len(head.tokens) - head.computed
         if request.prefilled >= budget and len(request.waiting) > 1:
@@ -126,19 +131,26 @@ class WaitingQueue:
         request.tenant.seats -= 1
         self._requeue(request)
 
-    def owes_seat_to(self, head: Sequence, running: list[Sequence]) -> Sequence | None:
-        """The running sequence that is furthest over its share, if `head` would still have no more than it."""
-        own = self._request_of(head)
-        debtor, most = None, (0, 0)
+    def debt(self, heads: list[Sequence], running: list[Sequence]) -> tuple[Sequence, Sequence] | None:
+        """The first of `heads` that is under its share, and the running sequence that is furthest over its own.
+
+        The heads are equally urgent. After the seat has moved, the head still has no more than the other.
+        """
+        largest: dict[_Tenant, tuple[int, Sequence]] = {}  # the seats of its largest request, and that one's newest
         for sequence in running:
-            other = self._requests[sequence.request.request_id]
-            if other.tenant is own.tenant:
-                is_over = other.seats > own.seats + self._unit
-            else:
-                is_over = other.tenant.seats > own.tenant.seats + 1
-            if is_over and (other.tenant.seats, other.seats) >= most and sequence.urgency >= head.urgency:
-                debtor, most = sequence, (other.tenant.seats, other.seats)
-        return debtor
+            request = self._request_of(sequence)
+            if request.seats >= largest.get(request.tenant, (0,))[0] and sequence.urgency >= heads[0].urgency:
+                largest[request.tenant] = request.seats, sequence
+        if not largest:
+            return None
+        richest = max(largest, key=lambda tenant: tenant.seats)
+        for head in heads:
+            own = self._request_of(head)
+            if richest.seats > own.tenant.seats + 1:
+                return head, largest[richest][1]
+            if own.tenant in largest and largest[own.tenant][0] > own.seats + self._unit:
+                return head, largest[own.tenant][1]
+        return None
 
     def _request_of(self, sequence: Sequence) -> _Request:
         return self._requests[sequence.request.request_id]

@@ -16,10 +16,13 @@ async def run_in_thread(threads: Executor | None, work: Callable[[], T]) -> T:
     abandoned = threading.Event()
     context = contextvars.copy_context()
     context.run(_abandoned.set, abandoned)
+    # A cancelled job stays in the executor's queue until its turn. It must not keep the work's data alive there.
+    pending = [work]
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, context.run, work)
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, lambda: pending.pop()())
     finally:
         abandoned.set()
+        pending.clear()
 
 
 def stop_if_abandoned() -> None:

@@ -219,7 +219,7 @@ class Frontend(Actor):
             self._release(engine, [choice.id], tell=not output.finish)
             generation.unfinished -= 1
             choice.tokens = []  # they were kept for a replay
-        if generation.unread_tokens * generation.token_size > self.most_unread_values:
+        if generation.unread_values > self.most_unread_values:
             problem = f"Over {self.most_unread_values:,} tokens and logprobs of the reply are waiting to be sent"
             self.fail(generation, RequestError(f"{problem}. Stream it and keep reading, or ask for less at once"))
         if generation.streamed or not generation.unfinished:

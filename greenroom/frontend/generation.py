@@ -157,6 +157,10 @@ class Generation:
     def done(self) -> bool:
         return not (self.unfinished or self.unread)
 
+    @property
+    def unread_values(self) -> int:
+        return self.unread_tokens * self.token_size
+
     async def read(self) -> list[Delta]:
         """Wait for news: any if streamed, else the end. A stream that is silent for long gets an empty list."""
         if self.unfinished and not self.error and not (self.streamed and self.unread):

@@ -23,6 +23,7 @@ MOST_BUFFERED_BYTES = 512 << 20
 INLINE_VALUES = 4096  # tokens and logprobs. More are written out in a thread
 HEAVY_VALUES = 1 << 16  # more take turns in one, since each such thread keeps the loop waiting for the GIL
 MOST_UNREAD_VALUES = 8_000_000  # of one request
+MOST_UNREAD_VALUES_IN_ALL = 64_000_000
 MOST_HELD_TOKENS = 64 << 20  # in the prompts of all requests
 SHORT_PROMPT_TOKENS = 8192  # such a request is taken even then, since --max-num-queued-reqs bounds their number
 
@@ -123,9 +124,18 @@ class ApiServer(Frontend):
         since = time.monotonic() - self.settings.stalled_client_timeout - 2 * KEEP_ALIVE_SECONDS
         for generation in [generation for generation in self._readers if generation.heeded_at < since]:
             self._readers.pop(generation).cancel()
+        self._shed_unread_output()
         self._note_if_drained()
         if self.store.claim_sweep():
             self.spawn(asyncio.to_thread(self.store.sweep))
+
+    def _shed_unread_output(self) -> None:
+        """If replies that wait to be sent take too much memory together, the largest go."""
+        total = 0
+        for generation in sorted(self.generations, key=lambda one: one.unread_values):
+            total += generation.unread_values
+            if total > MOST_UNREAD_VALUES_IN_ALL:
+                self.fail(generation, UnavailableError("The server holds too much output that is not yet sent"))
 
     async def command(self, ranks: int | None) -> None:
         """Have the supervisor scale or restart the ranks, and wait until it has."""

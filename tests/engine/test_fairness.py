@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from tests.engine.test_scheduler import BLOCK, Rank, full
+from greenroom.sampling import SamplingParams
+from tests.engine.test_scheduler import BLOCK, Rank, full, records
 
 
 def run(rank, steps):
@@ -126,3 +127,42 @@ def test_nothing_goes_past_a_prompt_that_must_be_whole_in_its_step():
     rank.plan(budget=20)
     rank.finish()
     assert rank.worker.steps[0] == [(long, 90)]
+
+
+def test_waiting_for_an_adapters_slot_preempts_nothing_that_cannot_free_it():
+    rank = Rank(full(100), enable_lora=True, max_loras=1, scheduling_policy="priority")
+    rank.add([1], 30, adapter="x")
+    rank.add([2], 30, n=8, priority=1)
+    run(rank, 1)
+    rank.add([3], 1, adapter="y")
+    rank.finish()
+    assert rank.scheduler.preemptions == 0
+
+
+def test_a_key_with_many_seats_still_gets_its_turn_at_an_adapters_slot():
+    rank = Rank(full(500), enable_lora=True, max_loras=1)
+    rank.add([1], 200, n=8, tenant=b"busy")
+    for step in range(40):
+        rank.add([2], 10, adapter="x", tenant=b"steady")
+        if step == 3:
+            (own,) = rank.add([3], 1, adapter="y", tenant=b"busy")
+        run(rank, 1)
+    assert own in rank.finished
+
+
+def test_those_that_went_past_a_long_prompt_do_not_take_its_blocks():
+    rank = Rank(full(50), max_num_batched_tokens=32)
+    (long,) = rank.add([1] * 640, 1)
+    run(rank, 1)
+    for index in range(12):
+        rank.add([2 + index] * 15, 300)
+    run(rank, 2 * 640 // 31)
+    assert long in rank.finished
+
+
+def test_a_prompt_with_logprobs_has_its_own_budget_and_others_keep_theirs():
+    rank = Rank(full(100))
+    rank.add([1] * 300, 1)
+    rank.add([2] * 300, 1, params=SamplingParams(prompt_logprobs=1))
+    plan = rank.scheduler.plan(1000, 1.0, scoring_budget=50)
+    assert [count for _, count, _ in records(plan.entries, 3)] == [300, 51]

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,10 +17,12 @@ from transformers import AutoTokenizer
 from greenroom.frontend.abandonment import run_in_thread
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.http.hang_up import until_hang_up
+from greenroom.http.server import ApiServer
 from tests.models_for_tests import write_tiny_model
-from tools.live_server import LiveServer, wait_for
+from tools.live_server import LiveServer, joined, wait_for
 
 SPOILED = 777  # a token whose embedding is NaN
+ENDLESS = {"max_tokens": 30_000, "allowed_token_ids": [5], "stream": True}
 ECHO = {"echo": True, "logprobs": 20, "max_tokens": 2, "seed": 1}
 
 
@@ -34,7 +37,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with LiveServer(model, "--max-num-seqs", "16") as server:
+    command = sys.executable, "-m", "tests.http.frugal_server"
+    with LiveServer(model, "--max-num-seqs", "16", command=command) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -46,7 +50,7 @@ def connect(server, path, body):
 
 
 def test_a_small_request_is_served_while_a_large_one_wants_every_seat_and_leaving_frees_them(server):
-    body = {"prompt": [[5]] * 16, "n": 128, "max_tokens": 30_000, "allowed_token_ids": [5]}
+    body = {"prompt": [[5]] * 16, "n": 128} | ENDLESS
     large = connect(server, "/v1/completions", body)
     wait_for(lambda: server.metric("vllm:num_requests_running") == 16)
     assert server.complete(prompt="Hi", max_tokens=1)["usage"]["completion_tokens"] == 1
@@ -61,6 +65,23 @@ def test_a_reply_that_would_repeat_too_much_of_its_prompts_is_refused_before_any
     assert status == 400
     assert "5,632,000 tokens and logprobs" in reply["error"]["message"]
     assert server.metric("vllm:prompt_tokens_total") == before
+
+
+def test_output_that_waits_to_be_sent_is_bounded_but_a_stream_of_it_is_not(server):
+    body = {"prompt": [5], "n": 8, "max_tokens": 250, "logprobs": 20, "allowed_token_ids": [5]}
+    status, reply = server.call("/v1/completions", body)
+    assert (status, "Over 40,000 tokens and logprobs" in reply["error"]["message"]) == (400, True)
+    assert [len(choice["logprobs"]) for choice in joined(server.stream(**body)).values()] == [250] * 8
+
+
+def test_long_prompts_are_refused_while_the_server_holds_too_many_but_short_ones_are_not(server):
+    holder = connect(server, "/v1/completions", {"prompt": [[5] * 300] * 100} | ENDLESS)
+    wait_for(lambda: server.metric("vllm:num_requests_waiting"))
+    long = {"prompt": [[5] * 300] * 30, "max_tokens": 1}
+    assert server.call("/v1/completions", long)[0] == 503
+    assert server.call("/v1/completions", {"prompt": [5], "max_tokens": 1})[0] == 200
+    holder.close()
+    wait_for(lambda: server.call("/v1/completions", long)[0] == 200)
 
 
 def test_a_backlog_that_is_written_out_in_threads_is_the_unstreamed_reply(server):
@@ -138,3 +159,12 @@ def test_a_text_of_many_windows_is_tokenized_and_counted_as_its_tokenizer_does(s
     messages = [{"role": "user", "content": text}]
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert server.call("/v1/messages/count_tokens", {"messages": messages})[1] == {"input_tokens": len(expected)}
+
+
+def test_when_unsent_output_is_too_much_in_all_only_the_largest_requests_end():
+    failed = []
+    generations = [SimpleNamespace(unread_values=millions * 10**6) for millions in [8, 1, 7, *[6] * 8]]
+    server = SimpleNamespace(generations=generations, fail=lambda generation, error: failed.append(generation))
+    generations.append(SimpleNamespace(unread_values=1))
+    ApiServer._shed_unread_output(server)
+    assert failed == generations[:1]
