@@ -22,6 +22,7 @@ from greenroom.http.server import INLINE_VALUES, ApiServer
 
 Json = dict[str, Any]
 INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
+INLINE_OBJECTS = 64  # likewise: some chat templates take time in the square of the number of messages
 VALUES_PER_DELTA = 16  # that take as long to write as what surrounds its tokens
 MOST_PROMPT_VALUES = 4_000_000
 STREAM_HEADERS = {
@@ -70,7 +71,7 @@ class Exchange(ABC):
 
     @classmethod
     def is_light(cls, body: bytearray) -> bool:
-        return len(body) <= INLINE_BYTES
+        return len(body) <= INLINE_BYTES and body.count(b"{") <= INLINE_OBJECTS
 
     def values_per_prompt_token(self) -> int:
         """How many each choice's reply has for each token of its prompt."""
