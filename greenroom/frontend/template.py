@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 from greenroom.config import EngineConfig
 from greenroom.errors import ConfigError, RequestError
 from greenroom.frontend.chat.abilities import Abilities
-from greenroom.frontend.chat.coverage import first_missing, numbered
+from greenroom.frontend.chat.controls import ControlTokens, with_mentions_broken
+from greenroom.frontend.chat.coverage import first_missing, has_tools, numbered
 from greenroom.frontend.chat.fitting import fit
 from greenroom.frontend.chat.harmony import write_harmony
 from greenroom.frontend.chat.history import Json, Message, count_opening, history_of
@@ -21,7 +21,7 @@ from greenroom.frontend.chat.tools import described, flattened, listing, with_ke
 from greenroom.frontend.chat.writer import Writer
 from greenroom.frontend.chats import Chat
 from greenroom.frontend.formats import OutputFormat
-from greenroom.frontend.tokenizer import BREAKER, Tokenizer
+from greenroom.frontend.tokenizer import Tokenizer
 
 UNREADABLE_CALLS = (
     "The chat template shows tools, but the model writes its calls in a format that Greenroom cannot read. "
@@ -47,7 +47,9 @@ class ChatTemplate:
             response_template=getattr(self._pretrained, "response_template", None),
         )
         self.marker_ids = {key for text, key in tokenizer.added_tokens.items() if text in self.format.markers}
-        self._controls = self._control_pattern(tokenizer)
+        template = self._pretrained.chat_template or ""
+        source = "".join(template.values()) if isinstance(template, dict) else template
+        self._as_text = ControlTokens(tokenizer, source, self.marker_ids).as_text
         self._without_tools = probe(self._apply, self.format, with_tools=False)
         self._with_tools = probe(self._apply, self.format, with_tools=True)
 
@@ -61,7 +63,7 @@ class ChatTemplate:
         """The only control tokens in the result are the template's own: those in the chat are broken by `BREAKER`."""
         abilities = self._with_tools if chat.tools else self._without_tools
         self._check(chat, abilities)
-        history = history_of(chat.messages, self._as_text)
+        history = self._history(chat)
         tools = self._as_text([described(offer.function) for offer in chat.tools])
         if tools and chat.forces_call and not abilities.tools:
             history.insert(count_opening(history), listing(tools))
@@ -69,6 +71,15 @@ class ChatTemplate:
             tools = list(map(with_keyword_parameters_told, tools))
         with time_limit(history):
             return self._write_with_retries(chat, history, tools, abilities)
+
+    def _history(self, chat: Chat) -> list[Message]:
+        history = history_of(chat.messages, self._as_text)
+        closer = self.format.think_closer
+        for message in history:
+            # Templates take all that stands before this tag for reasoning, and drop it.
+            if closer and message.role == "assistant":
+                message.texts = [with_mentions_broken(text, closer) for text in message.texts]
+        return history
 
     def _write_with_retries(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
         try:
@@ -91,7 +102,7 @@ class ChatTemplate:
             fitted = fit(history, abilities, self.format, awaits_reply=chat.add_generation_prompt)
             prompt, shown = writer.write(fitted, tools, **options), tools if abilities.tools else []
             missing = first_missing(prompt, fitted, shown)
-            if missing:
+            if missing and has_tools(prompt, shown):
                 # Templates also edit text on purpose, as when they take `/no_think` out. Plain words tell which it is.
                 plain_words = numbered(fitted)
                 missing = first_missing(writer.write(plain_words, tools, **options), plain_words, shown)
@@ -137,26 +148,6 @@ class ChatTemplate:
                 raise RequestError(_no_place_for("tools"), "tools")
             if not self.format.readable:
                 raise RequestError(UNREADABLE_CALLS, "tools")
-
-    def _control_pattern(self, tokenizer: Tokenizer) -> re.Pattern[str]:
-        """Some models' turn markers are not marked special. Tags such as <think> are text that users do write."""
-        template = self._pretrained.chat_template or ""
-        source = "".join(template.values()) if isinstance(template, dict) else template
-        controls = [
-            text
-            for text, key in tokenizer.added_tokens.items()
-            if key in tokenizer.special_ids or (text[0] in "<[" and text in source and key not in self.marker_ids)
-        ]
-        return re.compile("|".join(re.escape(text) for text in controls if len(text) > 1) or "(?!)")
-
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._as_text(item) for item in value]
-        while isinstance(value, str) and self._controls.search(value):  # one token may hold another
-            value = self._controls.sub(lambda token: token[0][0] + BREAKER + token[0][1:], value)
-        return value
 
 
 def _no_place_for(field: str) -> str:

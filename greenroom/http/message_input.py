@@ -1,6 +1,7 @@
 """Anthropic's /v1/messages: the request, as a chat."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,10 @@ from msgspec import Struct
 from greenroom.errors import RequestError
 from greenroom.frontend.chats import ResponseFormat
 from greenroom.http.exchange import Json
+
+# Claude Code begins `system` with this line for Anthropic's accounts. It has a hash of the request, so in a prompt
+# it would keep every request from the prefix cache.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 # Blocks and sources of any other type hold media, or come from tools that run on Anthropic's servers. Decoding
@@ -138,7 +143,7 @@ class Fields(Struct):
         return self.output_config.format or self.output_format
 
     def as_chat(self) -> Json:
-        system = _joined(self.system)
+        system = BILLING_LINE.sub("", _joined(self.system))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in _messages_of(turn))
         last = messages[-1]

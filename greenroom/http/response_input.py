@@ -142,11 +142,9 @@ class _Turn:
     reasoning: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    awaits_results: bool = False
 
     def takes(self, item: Item) -> bool:
-        """Whatever stands between calls and their results belongs to their turn."""
-        if item.type in ("message", "reasoning") and not self.awaits_results:
+        if item.type in ("message", "reasoning"):
             return not (self.texts or self.calls)
         return True
 
@@ -165,7 +163,6 @@ class _Turn:
 
 def _messages(items: list[Item]) -> list[Json]:
     messages = list[Json | _Turn]()
-    answered = {item.call_id for item in items if item.output is not None}
     for item in items:
         if item.type in ("function_call_output", "custom_tool_call_output"):
             content = text_of(item.output, "input")
@@ -177,5 +174,4 @@ def _messages(items: list[Item]) -> list[Json]:
             if not (isinstance(turn, _Turn) and turn.takes(item)):
                 messages.append(turn := _Turn())
             turn.add(item)
-            turn.awaits_results |= bool(turn.calls) and item.call_id in answered
     return [message.as_message() if isinstance(message, _Turn) else message for message in messages]

@@ -9,9 +9,8 @@ from greenroom.frontend.chat.history import Call, Json, Message, count_opening, 
 
 def first_missing(prompt: str, history: list[Message], tools: list[Json]) -> str | None:
     """Describes the first piece that the prompt lacks. Reasoning is not looked for: templates drop it on purpose."""
-    for tool in (*tools[:1], *tools[-1:]):
-        if last_word(tool["name"]) not in prompt:
-            return "`tools`"
+    if not has_tools(prompt, tools):
+        return "`tools`"
     opening = count_opening(history)
     # Some templates move the system prompt, so its order counts apart from the conversation's.
     for messages in (history[:opening], history[opening:]):
@@ -22,6 +21,10 @@ def first_missing(prompt: str, history: list[Message], tools: list[Json]) -> str
                 return piece
             position += len(word)
     return None
+
+
+def has_tools(prompt: str, tools: list[Json]) -> bool:
+    return all(last_word(tool["name"]) in prompt for tool in (*tools[:1], *tools[-1:]))
 
 
 def numbered(history: list[Message]) -> list[Message]:

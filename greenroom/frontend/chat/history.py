@@ -74,7 +74,23 @@ def history_of(messages: list[ChatMessage], as_text: Callable[[Any], Any]) -> li
         if message.role == "tool":
             message.answers = ledger.answered(as_text(given.tool_call_id), message.name)
         history.append(message)
-    return history
+    return _with_whole_turns(history)
+
+
+def _with_whole_turns(history: list[Message]) -> list[Message]:
+    """Clients may send one turn as several messages. All that stands between calls and their results is one turn."""
+    answered = {message.answers for message in history}
+    joined, awaits_results = list[Message](), False
+    for message in history:
+        if awaits_results and message.role == "assistant":
+            turn = joined[-1]
+            turn.texts += message.texts
+            turn.reasoning += message.reasoning
+            turn.calls += message.calls
+        else:
+            joined.append(message)
+            awaits_results = not answered.isdisjoint(message.calls)
+    return joined
 
 
 def count_opening(history: list[Message]) -> int:

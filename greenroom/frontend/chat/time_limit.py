@@ -1,4 +1,8 @@
-"""Stops a template that takes too long. Some, such as Gemma 4's, take time in the square of a history's length."""
+"""Stops a template that takes too long, or whose client has left.
+
+Some take time in the square of a history's length: Gemma 4's needs seconds for 2,000 messages. A limit on messages that
+made it safe would refuse long agent sessions on all the others.
+"""
 
 import itertools
 import sys
@@ -13,7 +17,7 @@ from greenroom.frontend.abandonment import stop_if_abandoned
 from greenroom.frontend.chat.history import Message
 
 MOST_SECONDS = 20.0  # of the thread's CPU time
-LONG_HISTORY = 2048  # messages and calls; watching slows a template down, so shorter ones go unwatched
+LONG_HISTORY = 256  # messages and calls; no published template takes long for fewer, so those go unwatched
 CALLS_BETWEEN_CHECKS = 4096
 
 

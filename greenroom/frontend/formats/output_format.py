@@ -62,6 +62,8 @@ class OutputFormat:
         self.markers = frozenset(self._marker_ids).union(self._description.marker_ids if self._description else ())
         # Where a turn's calls begin in a prompt, if anything marks that.
         self.call_opener = form.wrapping()[0] if isinstance(form, CallFormat) else ""
+        # The tag that ends the reasoning, if there is one.
+        self.think_closer = self._think.closer if self._think else ""
         # The tokens that end a turn of calls, which a model's generation config may not list.
         self.end_ids = frozenset(added_tokens[token] for token in form.turn_ends if token in added_tokens)
 
