@@ -141,6 +141,7 @@ class CallReader:
         reader, earlier = self._reader, self.opened
         name, has_arguments = "", False
         early: list[str] = []
+        loose: list[str] = []  # members beside the name, where some models put the arguments
         yield from reader.expect("{")
         while (first := (yield from reader.skip_space())) == '"':
             key = unquoted((yield from json_text(reader)))
@@ -157,8 +158,11 @@ class CallReader:
                     self._open(name)
                 yield from self._json_arguments(self._write if name else early.append)
                 self.completed += bool(name)
-            elif self._certain or key in ("type", "id"):
+            elif key in ("type", "id"):
                 yield from json_value(reader, discard)
+            elif self._certain:
+                value = yield from json_text(reader)
+                loose.append(f"{quoted(key or '')}: {value}")
             else:
                 raise MismatchError
             yield from reader.skip_space()
@@ -169,7 +173,7 @@ class CallReader:
         if self.opened == earlier:
             self._open(name)
         if not has_arguments:
-            self._close("{}")
+            self._close("{" + ", ".join(loose) + "}")
 
     def _json_arguments(self, write: Sink) -> Reading[None]:
         if (yield from self._reader.skip_space()) == "{":

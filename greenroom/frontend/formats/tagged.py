@@ -1,6 +1,7 @@
 """Reads arguments that each stand between tags, and passes them on as one JSON object."""
 
 import json
+import re
 from json.encoder import encode_basestring as quoted
 
 from greenroom.frontend.formats.descriptions import TAG_NAME, CallFormat, Tags, words
@@ -9,6 +10,7 @@ from greenroom.frontend.formats.schemas import Schema, Shape, arguments_object, 
 from greenroom.frontend.formats.values import PYTHON_WORDS, escaping, json_value, python_value
 
 NULLS = "null", "None"
+SPARE_BRACKETS = re.compile(r"[\s\]}]*")
 STRING, UNKNOWN = Shape(frozenset({"string"}), [{}]), Shape(frozenset(), [])
 
 
@@ -78,14 +80,19 @@ class TaggedArguments:
             write('"')
         elif is_no_string and (yield from reader.skip_space()) in "[{":
             yield from python_value(reader, write)
-            yield from self._text(discard)
+            yield from self._end_of_json()
         elif is_json and (yield from reader.peek('"')):
             yield from json_value(reader, write)
-            yield from self._text(discard)
+            yield from self._end_of_json()
         else:
             parts: list[str] = []
             yield from self._text(parts.append)
             write(_typed("".join(parts), shape))
+
+    def _end_of_json(self) -> Reading[None]:
+        """Any other text was meant as part of the value. It stays unread, and so breaks the call off."""
+        yield from self._reader.run(SPARE_BRACKETS, discard)
+        yield from self._reader.take(self._tags.end)
 
     def _text(self, sink: Sink) -> Reading[None]:
         """Up to and with the closing tag, or up to where that is missing."""

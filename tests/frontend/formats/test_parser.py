@@ -35,7 +35,7 @@ EXAMPLES = [
     ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "get_weather"}</tool_call>', "", [OSLO], ""),
     ("hermes", r'<tool_call>{"name": "get_weather", "arguments": "{\"city\": \"Oslo\"}"}</tool_call>', "", [OSLO], ""),
     ("hermes", '<tool_call>{"name": "get", "arguments": null}{"name": "get", "arguments": ""}', "", [NOW, NOW], ""),
-    ("hermes", '<tool_call>{"x": [{"name": "no"}], "name": "other"}</tool_call>', "", [("other", {})], ""),
+    ("hermes", '<tool_call>{"x": [{"name": "no"}], "name": "f"}</tool_call>', "", [("f", {"x": [{"name": "no"}]})], ""),
     (
         "hermes",
         r'<tool_call>{"name": "get_weather", "arguments": {"city": "</tool_call>}\"<tool_call>\\"}}</tool_call>',
@@ -142,6 +142,8 @@ EXAMPLES = [
     ("phi", f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>", "", [OSLO, OSLO], ""),
     ("functools", f"Use functools: functools[{CALL}, {CALL}]", "Use functools:", [OSLO, OSLO], ""),
     # Slips that leave no doubt of what was meant
+    ("hermes", '<tool_call>{"name": "get_weather", "city": "Oslo"}</tool_call>', "", [OSLO], ""),
+    ("coder", xml(tags='["a"]}]', days=2), "", weather(tags=["a"], days=2), ""),
     ("lfm", "<|tool_call_start|>[get_weather(city='L'Aquila')]<|tool_call_end|>", "", weather(city="L'Aquila"), ""),
     ("kimi", "<|tool_call_begin|>get:3<|tool_call_argument_begin|>{}<|tool_call_end|>", "", [NOW], ""),
     ("gemma", '<|tool_call>call:get_weather{"city": "Oslo"}<tool_call|>', "", [OSLO], ""),
@@ -312,6 +314,11 @@ def test_unfinished_output(model, output, forced, reply):
 )
 def test_the_prompt_decides_where_the_reply_starts(model, prompt_end, output, reply):
     assert parse(parser_of(model, prompt_end=prompt_end), output) == reply
+
+
+def test_a_value_that_only_begins_as_a_list_does_not_pass_for_one():
+    reply = parse(parser_of("coder"), xml(tags='["a"], ["b"]'))
+    assert reply.broken_off and '["b"]' in reply.text
 
 
 def test_nothing_is_mended_under_a_grammar():
