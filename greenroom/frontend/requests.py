@@ -83,7 +83,8 @@ class RequestMaker:
             raise RequestError("This model does not generate text: it is for embeddings or classification", "model")
         params = checked({"max_tokens": max_tokens} | model.sampling_defaults | fields, SamplingParams)
         if params.temperature == 0 and params.n > 1:
-            raise RequestError("`n` must be 1 when `temperature` is 0: the choices would all be the same", "n")
+            origin = "" if "temperature" in fields else ", which is this model's default"
+            raise RequestError(f"`n` must be 1 when `temperature` is 0{origin}: the choices would all be the same", "n")
         if "max_tokens" in fields and (params.max_tokens or 0) > model.max_len:
             problem = f"`max_tokens` exceeds the model's maximum context length of {model.max_len}"
             raise RequestError(problem, "max_tokens")
