@@ -26,7 +26,10 @@ KEY = "clé"
 KEYED = {"x-api-key": KEY.encode().decode("latin-1")}
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
 # A random model reasons without end after the first, and not at all after the second.
-TEMPLATE = "{{ messages[-1].content }}{{ '<think>' if messages[-1].content == 'Think' else '</think>' }}"
+TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}{% endfor %}"
+    "{{ '<think>' if messages[-1].content == 'Think' else '</think>' }}"
+)
 FLAGS = (
     "-dp", "2", "-asc", "1", "--kv-cache-memory-bytes", "64M", "--api-key", KEY, "--root-path", "/llm",
     "--served-model-name", "plain", HOSTILE, "--chat-template", TEMPLATE, "--reasoning-parser", "qwen3",
