@@ -8,6 +8,7 @@ import msgspec
 T = TypeVar("T")
 MAX_NESTING = 64
 MAX_BRACKETS, MAX_COMMAS = 250_000, 5_000_000  # decoding holds the GIL, for a time that grows with these
+MANY_COMMAS = 500_000
 # An escaped backslash and a whole surrogate pair are matched only to step over them. The group is a lone half.
 SURROGATE_ESCAPES = re.compile(rb"\\(?i:\\|ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2}))")
 
@@ -54,7 +55,7 @@ def checked(fields: Any, kind: type[T]) -> T:
         raise RequestError(f"Invalid `{field[1]}`: {problem}", field[2]) from None
 
 
-def decode_json(text: str | bytes | bytearray, kind: Any = Any) -> Any:
+def decode_json(text: str | bytes | bytearray | msgspec.Raw, kind: Any = Any) -> Any:
     """As msgspec decodes it, but half a surrogate pair becomes U+FFFD.
 
     JSON allows such a half, and JavaScript writes one when it cuts a text in the middle of an emoji.
@@ -69,14 +70,26 @@ def decode_json(text: str | bytes | bytearray, kind: Any = Any) -> Any:
     return msgspec.json.decode(mended, type=kind)
 
 
+def _decode_in_parts(data: bytes | bytearray) -> dict[str, Any]:
+    """A list of lists, as prompts of token ids are, is decoded list by list, so that other threads run in between."""
+    fields = {}
+    for name, value in decode_json(data, dict[str, msgspec.Raw]).items():
+        if re.match(rb"\[\s*\[", value):
+            fields[name] = [decode_json(item) for item in decode_json(value, list[msgspec.Raw])]
+        else:
+            fields[name] = decode_json(value)
+    return fields
+
+
 def parse_object(text: str | bytes | bytearray, what: str, param: str | None = None) -> dict[str, Any]:
     """An untrusted JSON object, shallow enough for any code to walk."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     brackets = data.count(b"[") + data.count(b"{")
-    if brackets > MAX_BRACKETS or data.count(b",") > MAX_COMMAS:
+    commas = data.count(b",")
+    if brackets > MAX_BRACKETS or commas > MAX_COMMAS:
         raise RequestError(f"{what} has more than {MAX_BRACKETS:,} brackets or {MAX_COMMAS:,} commas", param)
     try:
-        fields = decode_json(data, dict[str, Any])
+        fields = decode_json(data, dict[str, Any]) if commas < MANY_COMMAS else _decode_in_parts(data)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"{what} is not a valid JSON object: {error}", param) from None
     except RecursionError:

@@ -24,7 +24,7 @@ from tools.live_server import LiveServer
 
 Json = dict[str, Any]
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
-MOST_SECONDS = 20  # then the client leaves
+MOST_SECONDS = 60  # then the client leaves
 rng = random.Random(0)
 
 
@@ -66,9 +66,9 @@ LOADS = {
     "nothing": Load(COMPLETIONS, lambda: {"prompt": "Hi", **ENDLESS}),
     "echoed logprobs, streamed": Load(COMPLETIONS, lambda: {"prompt": ids(2000), "n": 86, "stream": True, **ECHO}),
     "echoed logprobs": Load(COMPLETIONS, lambda: {"prompt": [ids(2000) for _ in range(86)], **ECHO}),
-    "prompt logprobs": Load(COMPLETIONS, lambda: {"prompt": ids(16_000), "n": 3, "prompt_logprobs": 20}),
+    "prompt logprobs": Load(COMPLETIONS, lambda: {"prompt": ids(31_000), "n": 6, "prompt_logprobs": 20}),
     "2,048 choices": Load(COMPLETIONS, lambda: {"prompt": [ids(9) for _ in range(16)], "n": 128, **ENDLESS}),
-    "2,048 prompts": Load(COMPLETIONS, lambda: {"prompt": [ids(2000) for _ in range(2048)], "max_tokens": 1}),
+    "2,048 prompts": Load(COMPLETIONS, lambda: {"prompt": [ids(2440) for _ in range(2048)], "max_tokens": 1}),
     "chat logprobs": Load(CHAT, lambda: chat("Hi") | ENDLESS | {"n": 64, "logprobs": True, "top_logprobs": 20}),
     "chat logprobs, streamed": Load(
         CHAT, lambda: chat("Hi") | ENDLESS | {"n": 128, "logprobs": True, "top_logprobs": 20, "stream": True}
@@ -154,7 +154,7 @@ def measure(server: LiveServer, load: Load) -> str:
 
     api_server = psutil.Process(server.actors()["api", 0]["pid"])
     before = api_server.memory_info().rss
-    bodies = [json.dumps(load.body(), ensure_ascii=False).encode() for _ in range(load.clients)]
+    bodies = [json.dumps(load.body(), ensure_ascii=False, separators=(",", ":")).encode() for _ in range(load.clients)]
     started = time.monotonic()
     with (
         worst_of(lambda: timed("/health")) as health,

@@ -41,6 +41,7 @@ class EngineCore(Actor):
         self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
         self._pacer = Pacer(self.config.max_num_batched_tokens)
         self._scoring_pacer = Pacer(self.config.max_num_batched_tokens)  # a token with logprobs can take far longer
+        self._has_scored = False  # in the last step
         self._plans, self._results = RingWriter(plans), RingReader(results)
         self._mailbox = self.listen()
         self._cells = board.cells(-1, context.index)
@@ -98,7 +99,10 @@ class EngineCore(Actor):
                 if slack > 2 * LEAD_SECONDS:
                     self._plan_timer = self.loop.call_later(slack - LEAD_SECONDS, self._plan)
                     break
-            plan = scheduler.plan(self._pacer.budget(len(scheduler.running)), now, self._scoring_pacer.budget(0))
+            scoring_budget = self._scoring_pacer.budget(0)
+            # Plain tokens take no longer than scored ones, which may be all that has been timed.
+            budget = max(self._pacer.budget(len(scheduler.running)), scoring_budget if self._has_scored else 0)
+            plan = scheduler.plan(budget, now, scoring_budget)
             if plan is None:
                 break
             self._await_room(self._plans, self._plans.post(_encode(plan)))
@@ -128,6 +132,7 @@ class EngineCore(Actor):
             step = self._scheduler.in_flight[0]
             pacer = self._scoring_pacer if step.scores_prompts else self._pacer
             pacer.observe(step.tokens, result.seconds)
+            self._has_scored = step.scores_prompts
             accepted = sum(len(tokens) - 1 for tokens in result.tokens if tokens) if step.drafted else 0
             metrics.STEP_TOKENS.observe(self._cells, step.tokens - step.drafted + accepted)  # as vLLM counts them
             outputs = self._scheduler.complete(result)

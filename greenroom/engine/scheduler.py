@@ -7,6 +7,7 @@ visited yet. So an entry is never withdrawn, and its blocks can be shared at onc
 """
 
 from array import array
+from bisect import bisect_left
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -165,8 +166,18 @@ class Scheduler:
             index += 1
 
     def _first_waiting(self) -> Sequence | None:
+        return next(iter(self._ready_heads()), None)
+
+    def _ready_heads(self) -> list[Sequence]:
+        """The queue's heads, but for those that must wait for an adapter's slot."""
         heads = self._queue.heads()
-        return next((head for head in heads if self._may_have_its_adapter(head, heads)), None)
+        if not self._adapter_slots:
+            return heads
+        adapted = sorted((head for head in heads if head.request.adapter), key=self._queue.adapter_turn)
+        # Once one has to wait, so do all whose turn is later.
+        first_blocked = bisect_left(adapted, True, key=lambda head: not self._may_have_its_adapter(head, adapted))
+        blocked = set(adapted[first_blocked:])
+        return [head for head in heads if head not in blocked]
 
     def _may_have_its_adapter(self, sequence: Sequence, heads: list[Sequence]) -> bool:
         """Not if that leaves no slot for an adapter whose turn is earlier: that slot might never come free."""
@@ -214,8 +225,7 @@ class Scheduler:
         """Preempt one sequence that is over its share, if one that is under its own has no room. It resumes later."""
         if self.transfers and (self.transfers.will_free_blocks or self.transfers.fetching):
             return
-        heads = self._queue.heads()
-        ready = [head for head in heads if not head.promised and self._may_have_its_adapter(head, heads)]
+        ready = [head for head in self._ready_heads() if not head.promised]
         most_urgent = [head for head in ready if head.urgency == ready[0].urgency]
         if debt := most_urgent and self._queue.debt(most_urgent, self.running):
             head, debtor = debt

@@ -48,11 +48,12 @@ class Delta:
 
     @property
     def size(self) -> int:
-        """Its tokens and logprobs, which the time to write it out follows."""
+        """Its tokens, logprobs and a vector's numbers, which the time to write it out follows."""
         scores = (self.extra and self.extra.prompt_logprobs) or ()
         prompt_size = len(scores) * (1 + scores[0].count) if scores else 0
         logprobs = len(self.scored) * (1 + self.scored[0].logprobs.count) if self.scored else 0
-        return prompt_size + len(self.tokens) + logprobs
+        vector_size = len(self.extra.vector) // 4 if self.extra else 0
+        return prompt_size + len(self.tokens) + logprobs + vector_size
 
     @property
     def parts(self) -> list[Part]:

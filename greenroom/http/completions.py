@@ -1,23 +1,28 @@
 """POST /v1/completions."""
 
 import itertools
+from typing import Any
 
 import msgspec
 
 from greenroom.errors import checked
 from greenroom.frontend.abandonment import stop_if_abandoned
 from greenroom.frontend.generation import Delta, Scored
-from greenroom.frontend.requests import Request, prompts_in
+from greenroom.frontend.requests import Request, check_count, prompts_in
 from greenroom.http.exchange import Json
 from greenroom.http.openai import UNSUPPORTED, ChoicesExchange
 from greenroom.http.replies import encoded_prompt_logprobs, pre_encoded
 
 
 class Fields(msgspec.Struct):
-    prompt: str | list[str | int | list[int]]
+    prompt: str | list[Any]  # each is checked by itself: all at once would hold the GIL for long
     add_special_tokens: bool = True
     echo: bool = False
     max_tokens: int | None = None
+
+
+class OnePrompt(msgspec.Struct):
+    prompt: str | list[int]
 
 
 class Completion(ChoicesExchange):
@@ -26,7 +31,9 @@ class Completion(ChoicesExchange):
 
     def make_request(self, fields: Json) -> Request:
         own = checked(fields, Fields)
-        prompts = prompts_in(own.prompt, "prompt")
+        given = prompts_in(own.prompt, "prompt")
+        check_count(len(given), "prompt")
+        prompts = [checked({"prompt": one}, OnePrompt).prompt for one in given]
         self._with_prompt_logprobs = "prompt_logprobs" in fields
         silent = own.max_tokens == 0 and (own.echo or self._with_prompt_logprobs)
         params = self.maker.params(fields | {"max_tokens": 1} if silent else fields)
@@ -35,10 +42,10 @@ class Completion(ChoicesExchange):
         request = self.maker.complete(prompts, params, self.options, own.add_special_tokens)
         request.silent = silent
         self._echoes: list[str] = []  # by choice
-        for given, prompt in zip(prompts, request.prompts, strict=True) if own.echo else ():
-            if isinstance(given, list) or params.truncate_prompt_tokens:
-                (given,) = self.maker.tokenizer.backend.decode_batch([prompt.tokens.tolist()], False)
-            self._echoes += [given] * params.n
+        for echo, prompt in zip(prompts, request.prompts, strict=True) if own.echo else ():
+            if isinstance(echo, list) or params.truncate_prompt_tokens:
+                (echo,) = self.maker.tokenizer.backend.decode_batch([prompt.tokens.tolist()], False)
+            self._echoes += [echo] * params.n
         return request
 
     def values_per_prompt_token(self) -> int:

@@ -17,8 +17,8 @@ from greenroom.errors import GreenroomError, RequestError, checked
 from greenroom.frontend.generation import Delta, Generation
 from greenroom.frontend.requests import Options, Request
 from greenroom.http.hang_up import until_hang_up
-from greenroom.http.replies import JsonResponse, parse_fields, read_body
-from greenroom.http.server import INLINE_VALUES, ApiServer
+from greenroom.http.replies import encode_json, json_chunks, parse_fields, read_body
+from greenroom.http.server import HEAVY_VALUES, INLINE_VALUES, ApiServer
 
 Json = dict[str, Any]
 INLINE_BYTES = 8192  # a larger body is prepared in a thread, so that it does not hold up other streams
@@ -84,13 +84,25 @@ class Exchange(ABC):
         return echoed + sum(VALUES_PER_DELTA + delta.size for delta in deltas)
 
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def reply() -> JsonResponse:
-            return JsonResponse(self.whole(deltas), headers=self._id_headers)
+        def encode() -> list[bytes]:
+            reply = self.whole(deltas)
+            return json_chunks(reply) if size > HEAVY_VALUES else [encode_json(reply)]
 
         deltas = await self.generation.read() if self.request else []
-        response = await self.server.write_out(reply, self.size_of(deltas) if self.request else self._body_bytes)
+        size = self.size_of(deltas) if self.request else self._body_bytes
+        *chunks, last = await self.server.write_out(encode, size)
+        length = len(last) + sum(map(len, chunks))
+        headers = {"content-type": "application/json", "content-length": str(length)} | self._id_headers
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+        for chunk in chunks:
+            try:
+                async with asyncio.timeout(self.server.settings.stalled_client_timeout):
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            except TimeoutError:
+                return  # uvicorn closes the connection
+            await asyncio.sleep(0)
         self.release()
-        await response(scope, receive, send)
+        await send({"type": "http.response.body", "body": last})
 
     @classmethod
     async def endpoint(cls, http: HttpRequest) -> Any:

@@ -138,14 +138,14 @@ class ChoicesExchange(StreamingExchange):
         )
 
     def _reply(self, deltas: list[Delta]) -> Json:
-        choices = list[Json | msgspec.Raw]()
+        choices = []
         for delta in deltas:
             choice = self.choice(delta)
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason
             if self.delivery.return_token_ids:
                 choice["token_ids"] = delta.tokens
-            choices.append(choice if self.streamed else pre_encoded(choice))
+            choices.append(choice)
         return {**self._envelope, "choices": choices, **self.extras(deltas)}
 
     def _usage(self) -> Json:

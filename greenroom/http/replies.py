@@ -1,8 +1,7 @@
 """Reading JSON bodies, and writing JSON and errors."""
 
 import asyncio
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -17,6 +16,8 @@ from greenroom.frontend.requests import ContextLengthError
 from greenroom.frontend.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 32 << 20
+CHUNK_BYTES = 256 << 10
+ITEMS_AT_ONCE = 256
 ERROR_TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
@@ -33,12 +34,44 @@ ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 
-encode_json = msgspec.json.Encoder(enc_hook=array.tolist).encode
+encode_json = msgspec.json.Encoder(enc_hook=lambda numbers: numbers.tolist()).encode
 
 
 def pre_encoded(part: Any) -> msgspec.Raw:
-    """A part of a large reply. As bytes it takes a tenth of the memory, and no one call holds the GIL for long."""
+    """A part of a large reply. As bytes it takes a tenth of the memory."""
     return msgspec.Raw(encode_json(part))
+
+
+def json_chunks(content: Any) -> list[bytes]:
+    """A large reply. Encoding it in one call, or joining these, would hold the GIL for long."""
+    chunks = []
+    pending = bytearray()
+    for piece in _json_pieces(content):
+        pending += piece
+        if len(pending) >= CHUNK_BYTES:
+            chunks.append(bytes(pending))
+            pending.clear()
+    return [*chunks, bytes(pending)]
+
+
+def _json_pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict) and value:
+        for index, (key, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", encode_json(str(key)))
+            yield from _json_pieces(item)
+        yield b"}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from _json_pieces(item)
+        yield b"]"
+    elif isinstance(value, list) and value:
+        for start in range(0, len(value), ITEMS_AT_ONCE):
+            yield b"," if start else b"["
+            yield encode_json(value[start : start + ITEMS_AT_ONCE])[1:-1]
+        yield b"]"
+    else:
+        yield encode_json(value)
 
 
 def encoded_prompt_logprobs(delta: Delta, tokenizer: Tokenizer) -> list[msgspec.Raw] | None:

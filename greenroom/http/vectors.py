@@ -74,11 +74,8 @@ class Embedding(VectorExchange):
 
     def whole(self, deltas: list[Delta]) -> Json:
         vectors = self.job.vectors(deltas)
-        encoded = (
-            vectors.tolist()
-            if self.encoding_format == "float"
-            else [base64.b64encode(one.tobytes()).decode() for one in vectors]
-        )
+        as_floats = self.encoding_format == "float"
+        encoded = [one if as_floats else base64.b64encode(one.tobytes()).decode() for one in vectors]
         return self.reply(data=[{"index": i, "object": "embedding", "embedding": one} for i, one in enumerate(encoded)])
 
 

@@ -1,11 +1,10 @@
 """Log-probabilities: their way to the host, and those of prompts."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
+import torch
 from torch import Tensor
 
-from greenroom.kernels.interface import Kernels
+from greenroom.kernels.interface import Kernels, Scores
 from greenroom.messages import Admission, Logprobs
 from greenroom.models.model import Model
 from greenroom.runner.copies import Download
@@ -27,15 +26,31 @@ def _packed(rows: Tensor) -> list[bytes]:
     return [row.tobytes() for row in rows.numpy()]
 
 
-@dataclass(slots=True)
 class PromptScores:
-    alternatives: int
-    end: int  # the last position, which has no next token
-    position: int = 0
-    parts: list[Download] = field(default_factory=list)
+    """Those of a whole prompt have one place. Small results kept between large logits would fragment the heap."""
+
+    def __init__(self, end: int, alternatives: int, device: torch.device) -> None:
+        self.alternatives = alternatives
+        self.end = end  # the last position, which has no next token
+        self.position = 0
+        self._scores = Scores(
+            logprob=torch.empty(end, device=device),
+            rank=torch.empty(end, dtype=torch.int32, device=device),
+            top_ids=torch.empty(end, alternatives, dtype=torch.int32, device=device),
+            top_logprobs=torch.empty(end, alternatives, device=device),
+        )
+        self._download: Download | None = None
+
+    def extend(self, part: Scores) -> None:
+        count = len(part.logprob)
+        for whole, own in zip(self._scores, part, strict=True):
+            whole[self.position : self.position + count] = own
+        self.position += count
+        if self.position == self.end:
+            self._download = Download(self._scores, part.logprob.device)
 
     def result(self) -> list[Logprobs]:
-        return [logprobs for part in self.parts for logprobs in as_logprobs(part.wait())]
+        return as_logprobs(self._download.wait()) if self._download else []
 
 
 class PromptScorer:
@@ -48,7 +63,7 @@ class PromptScorer:
         self.open.pop(admission.slot, None)
         wanted = admission.params.prompt_logprobs
         if wanted is not None and len(admission.tokens) == 4 * admission.prompt_length:
-            self.open[admission.slot] = PromptScores(wanted, admission.prompt_length - 1)
+            self.open[admission.slot] = PromptScores(admission.prompt_length - 1, wanted, self._kernels.device)
 
     @property
     def busy(self) -> bool:
@@ -59,6 +74,4 @@ class PromptScorer:
             if (scores := self.open.get(slot)) and scores.position < scores.end:
                 for rows in hidden[end - count : end][: scores.end - scores.position].split(self._most_rows):
                     following = self._tokens[slot, scores.position + 1 :][: len(rows)]
-                    part = self._kernels.score(self._model.head(rows), following, scores.alternatives)
-                    scores.parts.append(Download(part, self._kernels.device))
-                    scores.position += len(rows)
+                    scores.extend(self._kernels.score(self._model.head(rows), following, scores.alternatives))

@@ -14,9 +14,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from greenroom.errors import RequestError, parse_object
 from greenroom.frontend.abandonment import run_in_thread
 from greenroom.frontend.tokenizer import Tokenizer
 from greenroom.http.hang_up import until_hang_up
+from greenroom.http.replies import json_chunks
 from greenroom.http.server import ApiServer
 from tests.models_for_tests import write_tiny_model
 from tools.live_server import LiveServer, joined, wait_for
@@ -85,14 +87,14 @@ def test_long_prompts_are_refused_while_the_server_holds_too_many_but_short_ones
 
 
 def test_a_backlog_that_is_written_out_in_threads_is_the_unstreamed_reply(server):
-    body = {"prompt": [list(range(1000, 1400)), [5]], "n": 3, "allowed_token_ids": [5, 6, 7]} | ECHO
+    body = {"prompt": [list(range(1000, 2200)), [5]], "n": 3, "allowed_token_ids": [5, 6, 7]} | ECHO
     streamed = {}
     for event in server.stream(**body):
         for choice in event["choices"]:
             streamed.setdefault(choice["index"], []).extend(choice["logprobs"]["top_logprobs"])
     whole = {choice["index"]: choice["logprobs"]["top_logprobs"] for choice in server.complete(**body)["choices"]}
     assert streamed == whole
-    assert len(whole[2]) == 402
+    assert len(whole[2]) == 1202
 
 
 def test_a_prompt_over_the_context_has_the_words_that_clients_look_for(server):
@@ -168,3 +170,19 @@ def test_when_unsent_output_is_too_much_in_all_only_the_largest_requests_end():
     generations.append(SimpleNamespace(unread_values=1))
     ApiServer._shed_unread_output(server)
     assert failed == generations[:1]
+
+
+def test_a_body_that_is_decoded_in_parts_gives_what_pythons_json_gives():
+    fields = {"prompt": [list(range(1000))] * 600, "stop": [[], "x", {"a": [1.5, None]}], "user": "é", "n": 1}
+    assert parse_object(json.dumps(fields, indent=1), "It") == fields
+    assert parse_object(json.dumps(fields | {"stop": [["\ud83e"]]}), "It")["stop"] == [["\ufffd"]]
+    with pytest.raises(RequestError, match="not a valid JSON object"):
+        parse_object(json.dumps(fields)[:-1], "It")
+
+
+def test_a_reply_that_is_encoded_in_chunks_is_the_same_json():
+    choice = {"text": 'é"', "ids": list(range(70_000)), "empty": [], "none": None, "scores": {7: {}}}
+    reply = {"choices": [choice] * 3, "usage": {"total": 1.5}, "mixed": [{"a": 1}, 2, [3]]}
+    chunks = json_chunks(reply)
+    assert json.loads(b"".join(chunks)) == json.loads(json.dumps(reply))
+    assert len(chunks) > 3
