@@ -8,7 +8,7 @@ import msgspec
 
 from greenroom.actors import board as metrics
 from greenroom.actors.base import Actor, Context
-from greenroom.engine.pacing import Pacer
+from greenroom.engine.pacing import SCORING_TARGET_SECONDS, Pacer
 from greenroom.engine.scheduler import Scheduler
 from greenroom.engine.speculation import Speculator
 from greenroom.errors import PeerGoneError
@@ -40,7 +40,8 @@ class EngineCore(Actor):
         self._speculator = Speculator(model.speculation, self.config.max_num_seqs) if model.speculation else None
         self._scheduler = Scheduler(self.config, model.cache_groups, self._speculator)
         self._pacer = Pacer(self.config.max_num_batched_tokens)
-        self._scoring_pacer = Pacer(self.config.max_num_batched_tokens)  # a token with logprobs can take far longer
+        # A prompt's token takes far longer with logprobs than without.
+        self._scoring_pacer = Pacer(self.config.max_num_batched_tokens, SCORING_TARGET_SECONDS)
         self._has_scored = False  # in the last step
         self._plans, self._results = RingWriter(plans), RingReader(results)
         self._mailbox = self.listen()
