@@ -27,7 +27,9 @@ def read_config_file(path: str, kind: type[Settings]) -> tuple[dict[str, Any], d
     """Each setting's value, and where each stands."""
     known = {name: one for one in settings(kind) for name in one.flags if name.startswith("--")}
     switches = {name for name, one in known.items() if isinstance(one.kind, inspect.BoolType)}
-    given, places, seen = dict[str, Any](), dict[str, str](), set[tuple[str, ...]]()
+    given = dict[str, Any]()
+    places = dict[str, str]()
+    seen = set[tuple[str, ...]]()
     for key, node in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}"
         word, *way = str(key.value).lstrip("-").split(".")

@@ -94,13 +94,15 @@ class ChatTemplate:
             raise
 
     def _write(self, chat: Chat, history: list[Message], tools: list[Json], abilities: Abilities) -> str:
-        writer, options = Writer(self._apply, self.format, abilities), self._options(chat)
+        writer = Writer(self._apply, self.format, abilities)
+        options = self._options(chat)
         try:
             if abilities.is_harmony:
                 answer = self._as_text(chat.response_format.described()) if chat.response_format else None
                 return write_harmony(writer, history, tools, answer, **options)
             fitted = fit(history, abilities, self.format, awaits_reply=chat.add_generation_prompt)
-            prompt, shown = writer.write(fitted, tools, **options), tools if abilities.tools else []
+            prompt = writer.write(fitted, tools, **options)
+            shown = tools if abilities.tools else []
             missing = first_missing(prompt, fitted, shown)
             if missing and has_tools(prompt, shown):
                 # Templates also edit text on purpose, as when they take `/no_think` out. Plain words tell which it is.

@@ -9,7 +9,8 @@ from greenroom.frontend.tokenizer import BREAKER, Tokenizer
 # What a template deletes from a text, such as `/no_think`. No probe could guess these words.
 DELETION = re.compile(r"""replace\(\s*(['"])(?P<word>[^'"]+)\1\s*,\s*(''|"")\s*\)""")
 
-BEFORE_MENTION, AFTER_MENTION = r"""[ `'"(]""", r"""[ `'".,:;)]"""
+BEFORE_MENTION = r"""[ `'"(]"""
+AFTER_MENTION = r"""[ `'".,:;)]"""
 
 
 class ControlTokens:

@@ -30,7 +30,8 @@ def has_tools(prompt: str, tools: list[Json]) -> bool:
 def numbered(history: list[Message]) -> list[Message]:
     """A history of the same shape, with a word of its own in place of each text and of each call's arguments."""
     words = (f"probe{number}x" for number in itertools.count())
-    calls, messages = dict[Call, Call](), list[Message]()
+    calls = dict[Call, Call]()
+    messages = list[Message]()
     for message in history:
         for call in message.calls:
             word = next(words)

@@ -59,7 +59,8 @@ def _turns(messages: Iterable[Message]) -> list[tuple[Message, list[Message]]]:
 
 def _with_accepted_beginning(history: list[Message], abilities: Abilities) -> list[Message]:
     count = count_opening(history)
-    opening, rest = history[:count], history[count:]
+    opening = history[:count]
+    rest = history[count:]
     if not abilities.opening:
         opening = list(map(_as_users, opening))
     if abilities.needs_user and rest and not any(message.role == "user" for message in (*opening, *rest)):

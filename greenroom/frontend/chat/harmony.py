@@ -12,8 +12,10 @@ from greenroom.frontend.chat.fitting import one_call_at_a_time
 from greenroom.frontend.chat.history import Json, Message, count_opening
 from greenroom.frontend.chat.writer import Writer
 
-USER_START, DEVELOPER_START = "<|start|>user<|message|>", "<|start|>developer<|message|>"
-ASSISTANT_START, END = "<|start|>assistant", "<|end|>"
+USER_START = "<|start|>user<|message|>"
+DEVELOPER_START = "<|start|>developer<|message|>"
+ASSISTANT_START = "<|start|>assistant"
+END = "<|end|>"
 
 
 def write_harmony(

@@ -53,7 +53,8 @@ class Message:
 
 def history_of(messages: list[ChatMessage], as_text: Callable[[Any], Any]) -> list[Message]:
     """`as_text` breaks the control tokens in a value. All that the client wrote goes through it here."""
-    history, ledger = list[Message](), _Ledger()
+    history = list[Message]()
+    ledger = _Ledger()
     for given in messages:
         if given.content is None and given.role not in ("assistant", "function"):
             raise RequestError(f"A {given.role} message needs `content`", "messages")
@@ -80,7 +81,8 @@ def history_of(messages: list[ChatMessage], as_text: Callable[[Any], Any]) -> li
 def _with_whole_turns(history: list[Message]) -> list[Message]:
     """Clients may send one turn as several messages. All that stands between calls and their results is one turn."""
     answered = {message.answers for message in history}
-    joined, awaits_results = list[Message](), False
+    joined = list[Message]()
+    awaits_results = False
     for message in history:
         if awaits_results and message.role == "assistant":
             turn = joined[-1]

@@ -17,8 +17,10 @@ TOOLS_KEYS = "tools", "functions"  # Phi-4-mini's and Olmo 3's
 DOCUMENT = {"title": "A title", "text": "probedocument"}
 
 # `numbered` gives each text a word of its own.
-SYSTEM, DEVELOPER = Message("system", ["text"]), Message("developer", ["text"])
-USER, ASSISTANT = Message("user", ["text"]), Message("assistant", ["text"])
+SYSTEM = Message("system", ["text"])
+DEVELOPER = Message("developer", ["text"])
+USER = Message("user", ["text"])
+ASSISTANT = Message("assistant", ["text"])
 STRAY_RESULT = Message("tool", ["text"], answers=Call("probetool", {}, "strayid00"))
 
 
@@ -38,7 +40,9 @@ class _Prober:
     """Each probe is written with what the earlier ones have found."""
 
     def __init__(self, apply: Apply, form: OutputFormat, tools: list[Json]) -> None:
-        self._apply, self._form, self._tools = apply, form, tools
+        self._apply = apply
+        self._form = form
+        self._tools = tools
         self._found = Abilities()
 
     def run(self) -> Abilities:

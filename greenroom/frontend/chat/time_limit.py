@@ -32,7 +32,8 @@ def time_limit(history: list[Message]) -> Iterator[None]:
     if size < LONG_HISTORY:
         yield
         return
-    deadline, calls = time.thread_time() + MOST_SECONDS, itertools.count()
+    deadline = time.thread_time() + MOST_SECONDS
+    calls = itertools.count()
 
     def watch(*_: Any) -> None:
         if next(calls) % CALLS_BETWEEN_CHECKS == 0:

@@ -25,7 +25,8 @@ def with_keyword_parameters_told(tool: Json) -> Json:
 def flattened(tool: Json) -> Json:
     """For templates that walk a schema and fail on part of it. They get plain types, and the schema as text."""
     schema = tool["parameters"]
-    properties, required = schema.get("properties"), schema.get("required")
+    properties = schema.get("properties")
+    required = schema.get("required")
     properties = properties if isinstance(properties, dict) else {}
     parameters = {
         "type": "object",

@@ -20,7 +20,9 @@ MARK = secrets.token_hex(16)
 
 class Writer:
     def __init__(self, apply: Apply, form: OutputFormat, abilities: Abilities) -> None:
-        self._apply, self._form, self._abilities = apply, form, abilities
+        self._apply = apply
+        self._form = form
+        self._abilities = abilities
 
     def write(
         self, history: list[Message], tools: list[Json], /, add_generation_prompt: bool = True, **variables: Any

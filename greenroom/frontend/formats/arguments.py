@@ -13,7 +13,9 @@ from greenroom.frontend.formats.schemas import Schema, arguments_object, labelle
 class Arguments:
     def __init__(self, lark: Lark, markup: Markup, tool: Tool, forced: bool) -> None:
         self.name = tool.name
-        self._lark, self._markup, self._lenient = lark, markup, not tool.strict
+        self._lark = lark
+        self._markup = markup
+        self._lenient = not tool.strict
         self._schema = _enforced_schema(tool) if forced or tool.strict else {"type": "object"}
         self._members = Members(lark, markup, tool, self._schema)
 
@@ -54,8 +56,10 @@ class Arguments:
 
     def _tagged_value(self, tags: Tags, schema: Any) -> str:
         """From the key's end to the closing tag, since that is what ends a string."""
-        markup, shape = self._markup, shape_of(schema, self._schema)
-        padding, end = markup.exact(tags.padding), markup.exact(tags.padding + tags.end)
+        markup = self._markup
+        shape = shape_of(schema, self._schema)
+        padding = markup.exact(tags.padding)
+        end = markup.exact(tags.padding + tags.end)
         before_text = f"{markup.loose(tags.after_key)} {padding}"
         before_json = f"{markup.loose(tags.after_json_key or tags.after_key)} {padding}"
         if schema is True or schema == {}:
@@ -74,7 +78,8 @@ def _enforced_schema(tool: Tool) -> Schema:
     if schema.get("propertyNames") == {"type": "string"}:  # as zod writes a record; every key is a string
         del schema["propertyNames"]
     listing = arguments_object(schema)
-    properties, required = listing.get("properties", {}), listing.get("required", [])
+    properties = listing.get("properties", {})
+    required = listing.get("required", [])
     if schema.get("type", "object") != "object":
         raise refusal(tool.name, "its `parameters` must be the schema of an object")
     if not isinstance(properties, dict):

@@ -23,7 +23,10 @@ MOST_COUNTED_ITEMS = 100
 
 class BareKeyGrammar:
     def __init__(self, lark: Lark, markup: Markup, members: Members, quote: str) -> None:
-        self._lark, self._markup, self._members, self._quote = lark, markup, members, quote
+        self._lark = lark
+        self._markup = markup
+        self._members = members
+        self._quote = quote
         self._made: dict[int, str | None] = {}  # by the schema's id; None while it is being made
 
     def arguments(self) -> str:
@@ -72,7 +75,8 @@ class BareKeyGrammar:
         return self._lark.rule(f'"{{" {row} "}}"')
 
     def _array(self, schema: Schema) -> str | None:
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
         counts = [least] if most is None else [least, most]
         if not all(type(count) is int and 0 <= count <= MOST_COUNTED_ITEMS for count in counts):
             return None

@@ -26,7 +26,10 @@ class CallReader:
     def __init__(
         self, turn: Turn, reader: Reader, pieces: list[Piece], prose: Prose, before_call: Callable[[], None]
     ) -> None:
-        self._turn, self._reader, self._pieces, self._prose = turn, reader, pieces, prose
+        self._turn = turn
+        self._reader = reader
+        self._pieces = pieces
+        self._prose = prose
         self._before_call = before_call
         self.schemas = {tool.name: tool.parameters or {} for tool in turn.tools}
         self._strict = {tool.name for tool in turn.tools if tool.strict}
@@ -40,8 +43,10 @@ class CallReader:
 
     def blocks(self, form: CallFormat, ends: tuple[str, ...] = ()) -> Reading[None]:
         """Text and blocks of calls, up to one of the `ends`."""
-        reader, say = self._reader, self._prose.say
-        markers, marker = (*form.openers, *ends), ""
+        reader = self._reader
+        say = self._prose.say
+        markers = (*form.openers, *ends)
+        marker = ""
         if (yield from reader.run(SPACES, say)) != form.bare_start:
             marker = yield from reader.until(markers, say)
         while marker not in ends:
@@ -65,7 +70,8 @@ class CallReader:
 
     def _block(self, form: CallFormat, opener: str) -> Reading[None]:
         """The calls after one opener. What proves to be no call comes out as text."""
-        reader, earlier = self._reader, self.opened
+        reader = self._reader
+        earlier = self.opened
         self._certain = bool(opener) or self._turn.forced
         reader.record(opener)
         try:
@@ -138,8 +144,10 @@ class CallReader:
 
     def _json_call(self, form: CallFormat) -> Reading[None]:
         """The keys may come in any order. Arguments that come before the name wait for it."""
-        reader, earlier = self._reader, self.opened
-        name, has_arguments = "", False
+        reader = self._reader
+        earlier = self.opened
+        name = ""
+        has_arguments = False
         early: list[str] = []
         loose: list[str] = []  # members beside the name, where some models put the arguments
         yield from reader.expect("{")
@@ -210,7 +218,8 @@ class CallReader:
 
     def _name(self, form: CallFormat) -> Reading[str]:
         """The name, and what stands between it and the arguments."""
-        reader, arguments = self._reader, form.arguments
+        reader = self._reader
+        arguments = form.arguments
         yield from reader.skip_space()
         name = yield from reader.word(TAG_NAME if isinstance(arguments, Tags) and form.middle else NAME)
         if form.id_prefix:
@@ -244,7 +253,8 @@ class CallReader:
             yield from reader.skip_space()
             name = self._check((yield from reader.word(NAME)))
             yield from reader.expect("(")
-            key, gap = (yield from self._python_key()), "{"
+            key = yield from self._python_key()
+            gap = "{"
             self._open(name)
             while key:
                 self._write(f"{gap}{quoted(key)}: ")

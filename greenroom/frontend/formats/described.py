@@ -41,7 +41,8 @@ class DescribedParser:
 
         functions: list[Any] = [{"name": tool.name, "parameters": tool.parameters} for tool in tools]
         self._parser = ResponseParser(description.template, prefix=prompt_end, tools=functions)
-        self._turn_end, self._has_tools = description.turn_end, bool(tools)
+        self._turn_end = description.turn_end
+        self._has_tools = bool(tools)
         self._pieces: list[Piece] = []
         self._text, self._reasoning = Prose("text", self._pieces), Prose("reasoning", self._pieces)
         self._call: list[str] | None = None  # the text so far of the call that is open
@@ -103,7 +104,8 @@ class DescribedParser:
         self._text.interrupt()
         for call in value if isinstance(value, list) else [value]:
             function = call.get("function", call)
-            name, arguments = function["name"], function.get("arguments") or {}
+            name = function["name"]
+            arguments = function.get("arguments") or {}
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             if not name or not isinstance(name, str):

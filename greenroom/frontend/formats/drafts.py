@@ -11,7 +11,9 @@ from greenroom.frontend.formats.pieces import Parser, Piece, Prose
 
 class Draft:
     def __init__(self, reasoning: Prose, tool_names: Container[str], new_parser: Callable[[], Parser]) -> None:
-        self._reasoning, self._tool_names, self._new_parser = reasoning, tool_names, new_parser
+        self._reasoning = reasoning
+        self._tool_names = tool_names
+        self._new_parser = new_parser
         self._parser: Parser | None = None
         self._written: list[str] = []
         self._pieces: list[Piece] = []
@@ -32,7 +34,9 @@ class Draft:
     def drop(self) -> None:
         """What was held is reasoning after all."""
         self._reasoning.say("".join(self._written))
-        self._parser, self._written, self._pieces = None, [], []
+        self._parser = None
+        self._written = []
+        self._pieces = []
 
     def finish(self, may_be_cut: bool) -> list[Piece]:
         """The calls that were meant. An unfinished one counts only if the output ended within it."""

@@ -13,7 +13,9 @@ GAP = f"/{JSON_SPACE}/?"
 
 class TurnGrammar:
     def __init__(self, turn: Turn, parallel: bool, answer: Structure | None) -> None:
-        self._turn, self._parallel, self._lark = turn, parallel, Lark()
+        self._turn = turn
+        self._parallel = parallel
+        self._lark = Lark()
         self._markup = Markup(self._lark, turn.added_tokens)
         self._answer = self._lark.structure(answer) if answer and not turn.forced else None
         self._tools = [Arguments(self._lark, self._markup, tool, turn.forced) for tool in turn.tools]
@@ -96,7 +98,8 @@ class TurnGrammar:
         return calls
 
     def _messages(self, form: Channels) -> str:
-        turn, markup = self._turn, self._markup
+        turn = self._turn
+        markup = self._markup
         next_message = f"{markup.exact(form.start)} {markup.exact(form.role)}"
         aside_rest = self._lark.rule(f"{markup.text_up_to(form.message_ends[0])} {next_message}")
         # An aside is shown to the user, so it would spoil an answer.

@@ -11,7 +11,8 @@ LAYOUT = r"/\n{1,2}/?"
 
 class Markup:
     def __init__(self, lark: Lark, added_tokens: Mapping[str, int]) -> None:
-        self._lark, self._tokens = lark, added_tokens
+        self._lark = lark
+        self._tokens = added_tokens
         longest_first = sorted(added_tokens, key=len, reverse=True)
         self._split = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})").split
 

@@ -22,7 +22,10 @@ class Members:
 
     def __init__(self, lark: Lark, markup: Markup, tool: Tool, root: Schema) -> None:
         self.root = root
-        self._lark, self._markup, self._name, self._strict = lark, markup, tool.name, bool(tool.strict)
+        self._lark = lark
+        self._markup = markup
+        self._name = tool.name
+        self._strict = bool(tool.strict)
 
     def json(self, schema: Any) -> str:
         return self._lark.json_part(schema, self.root, not self._strict)
@@ -37,12 +40,14 @@ class Members:
         lark = self._lark
         if joint := listing.keys() & JOINT_RULES:
             self._refuse_if_strict(f"the model's format cannot enforce `{min(joint)}` at the top of `parameters`")
-        others, required = listing.get("additionalProperties", True), required_keys(listing)
+        others = listing.get("additionalProperties", True)
+        required = required_keys(listing)
         properties = listed_members(listing) | {key: others for key in required if key not in listed_members(listing)}
         if len(properties) > MOST_STRICT_MEMBERS:
             self._refuse_if_strict(f"the model's format can enforce {MOST_STRICT_MEMBERS} `properties` at most")
         if not self._strict and not lark.affords(len(properties)):
-            properties, others = {}, True
+            properties = {}
+            others = True
         if not properties and others is not False:
             one = lark.rule(member(ANY_KEY, others))
             return f"({one} ({separator} {one})*)?"
@@ -51,7 +56,8 @@ class Members:
             if not key or not key_pattern.fullmatch(key):
                 self._refuse_if_strict(f"the model's format has no way to write the name {key[:80]!r}")
             elif not is_never(schema) or key in required:
-                one, optional = lark.rule(member(literal(key), schema)), key not in required
+                one = lark.rule(member(literal(key), schema))
+                optional = key not in required
                 first = lark.rule(f"{one} {later}" + f" | {first}" * optional)
                 later = lark.rule(f"({separator} {one}){'?' * optional} {later}")
         return first
@@ -65,7 +71,8 @@ class Members:
         return self._markup.text_up_to(padding + end, self._lark.terminal(f"{either(texts)} & {without_end}"))
 
     def _text(self, schema: Schema) -> str:
-        least, most = self._length(schema, "minLength") or 0, self._length(schema, "maxLength")
+        least = self._length(schema, "minLength") or 0
+        most = self._length(schema, "maxLength")
         text = ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
         if (values := listed_values(schema)) is None:
             return text

@@ -100,7 +100,8 @@ class OutputFormat:
         if isinstance(self._calls, Channels):
             return Turn(self._calls, None, _open_header(self._calls, prompt_end), tools, forced, self._marker_ids)
         calls = (self._calls or (PLAIN_JSON if forced else None)) if tools else None
-        think, begun = self._think, None
+        think = self._think
+        begun = None
         if think and self._is_last_marker(think.closer, prompt_end):
             think = None
         elif think and self._is_last_marker(think.opener, prompt_end):

@@ -16,7 +16,8 @@ class FormatParser:
     """The `Parser` for the formats of the catalog."""
 
     def __init__(self, turn: Turn) -> None:
-        self._turn, self._reader = turn, Reader()
+        self._turn = turn
+        self._reader = Reader()
         self._pieces: list[Piece] = []
         self._text, self._reasoning = Prose("text", self._pieces), Prose("reasoning", self._pieces)
         self._current = self._text
@@ -38,7 +39,9 @@ class FormatParser:
         return self.push("")
 
     def _reply(self) -> Reading[None]:
-        turn, reader, calls = self._turn, self._reader, self._calls
+        turn = self._turn
+        reader = self._reader
+        calls = self._calls
         with suppress(EndedError):
             if isinstance(turn.call_format, Channels):
                 yield from self._messages(turn.call_format)
@@ -87,7 +90,8 @@ class FormatParser:
         return turn.call_format.openers
 
     def _messages(self, form: Channels) -> Reading[None]:
-        header, ends = self._turn.begun, (*form.message_ends, form.start)
+        header = self._turn.begun
+        ends = (*form.message_ends, form.start)
         while True:
             if header is None:
                 header = yield from self._header(form)

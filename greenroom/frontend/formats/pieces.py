@@ -27,7 +27,8 @@ class Prose:
     """Text or reasoning. Whitespace is held until words follow, because next to a marker it is only layout."""
 
     def __init__(self, kind: Literal["text", "reasoning"], pieces: list[Piece]) -> None:
-        self._kind, self._pieces = kind, pieces
+        self._kind = kind
+        self._pieces = pieces
         self._space: list[str] = []
         self._has_words = self._after_marker = False
 

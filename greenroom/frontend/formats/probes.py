@@ -13,8 +13,11 @@ from greenroom.frontend.formats.writer import write_calls
 Message = dict[str, Any]
 
 # Words that no template has of its own.
-QUESTION, THOUGHT, ANSWER = "Whither Quibdo?", "Pondering Quibdo", "Yonder Quibdo"
-NAME, ARGUMENTS = "locateOne", {"town": "Quibdo"}
+QUESTION = "Whither Quibdo?"
+THOUGHT = "Pondering Quibdo"
+ANSWER = "Yonder Quibdo"
+NAME = "locateOne"
+ARGUMENTS = {"town": "Quibdo"}
 PARAMETERS = {
     "type": "object",
     "properties": {"town": {"type": "string", "description": "Which"}},

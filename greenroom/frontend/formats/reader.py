@@ -32,7 +32,9 @@ def discard(text: str) -> None:
 
 class Reader:
     def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
+        self.text = ""
+        self.at = 0
+        self.ended = False
         self.recorded: list[str] | None = None
         self._recorded_to = 0
 
@@ -130,7 +132,8 @@ class Reader:
         """Pass on the text up to the first of the markers, and read that marker."""
         search = _markers_or_their_starts(markers).search
         while True:
-            text, start = self.text, self.at
+            text = self.text
+            start = self.at
             match = search(text, start)
             self.at = end = match.start() if match else len(text)
             if end > start:

@@ -57,7 +57,9 @@ def parameter_schema(key: str, root: Schema) -> Any:
 
 def shape_of(schema: Any, root: Schema) -> Shape:
     types: set[str] = set()
-    texts, bare, nodes = [], True, [schema]
+    texts = []
+    bare = True
+    nodes = [schema]
     for node in nodes:  # grows on the way
         if not isinstance(node, dict) or len(nodes) > MOST_ALTERNATIVES:
             return Shape(frozenset(), [])

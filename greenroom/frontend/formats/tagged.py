@@ -11,7 +11,8 @@ from greenroom.frontend.formats.values import PYTHON_WORDS, escaping, json_value
 
 NULLS = "null", "None"
 SPARE_BRACKETS = re.compile(r"[\s\]}]*")
-STRING, UNKNOWN = Shape(frozenset({"string"}), [{}]), Shape(frozenset(), [])
+STRING = Shape(frozenset({"string"}), [{}])
+UNKNOWN = Shape(frozenset(), [])
 
 
 class TaggedArguments:
@@ -21,10 +22,14 @@ class TaggedArguments:
     """
 
     def __init__(self, reader: Reader, form: CallFormat, tags: Tags, schema: Schema, enforced: bool) -> None:
-        self._reader, self._form, self._tags, self._schema = reader, form, tags, schema
+        self._reader = reader
+        self._form = form
+        self._tags = tags
+        self._schema = schema
         self._enforced = enforced
         self._given: set[str] = set()
-        self._key_start, self._tail_start = words(tags.before_key)[0], words(form.tail)[0]
+        self._key_start = words(tags.before_key)[0]
+        self._tail_start = words(form.tail)[0]
         self._ends = self._padded(tags.end)
         self._suspects = () if enforced else (*self._padded(self._key_start), *self._padded(self._tail_start))
 
@@ -50,7 +55,8 @@ class TaggedArguments:
 
     def _key(self) -> Reading[tuple[str, bool]]:
         """The key, and whether its tag says that the value is JSON."""
-        reader, tags = self._reader, self._tags
+        reader = self._reader
+        tags = self._tags
         yield from reader.expect_all(words(tags.before_key))
         key = yield from reader.word(TAG_NAME)
         if tags.after_json_key and (yield from reader.take(tags.after_json_key)):
@@ -60,7 +66,9 @@ class TaggedArguments:
 
     def _value(self, write: Sink, key: str, is_json: bool) -> Reading[None]:
         """Strings have no quotes, so only the tag or the schema tells 1 from "1"."""
-        reader, tags, schema = self._reader, self._tags, parameter_schema(key, self._schema)
+        reader = self._reader
+        tags = self._tags
+        schema = parameter_schema(key, self._schema)
         if tags.after_json_key:
             shape = UNKNOWN if is_json else STRING
         else:
@@ -96,7 +104,8 @@ class TaggedArguments:
 
     def _text(self, sink: Sink) -> Reading[None]:
         """Up to and with the closing tag, or up to where that is missing."""
-        reader, markers = self._reader, (*self._ends, *self._suspects)
+        reader = self._reader
+        markers = (*self._ends, *self._suspects)
         while (marker := (yield from reader.until(markers, sink))) not in self._ends:
             reader.unread(marker)
             if marker.endswith(self._key_start):
@@ -116,7 +125,8 @@ class TaggedArguments:
 
     def _is_end_of_call(self) -> Reading[bool]:
         """The tail alone may be text. Not so with the closer, another call or the end of the reply after it."""
-        reader, form = self._reader, self._form
+        reader = self._reader
+        form = self._form
         yield from reader.expect_all(words(form.tail))
         try:
             yield from reader.skip_space()

@@ -7,7 +7,8 @@ from json.encoder import encode_basestring as quoted
 
 from greenroom.frontend.formats.reader import WHITESPACE, MismatchError, Reader, Reading, Sink
 
-OUTSIDE_STRING, INSIDE_STRING = re.compile(r'["\[\]{}<]'), re.compile(r'["\x00-\x1f]|\\.?', re.DOTALL)
+OUTSIDE_STRING = re.compile(r'["\[\]{}<]')
+INSIDE_STRING = re.compile(r'["\x00-\x1f]|\\.?', re.DOTALL)
 BARE_WORD = re.compile(r"[^,:()\[\]{}<]*")
 JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 PYTHON_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
@@ -22,12 +23,16 @@ def json_value(reader: Reader, write: Sink) -> Reading[None]:
     if (yield from reader.skip_space()) not in '"[{':
         yield from reader.run(BARE_WORD, write)
         return
-    depth, in_string = 0, False
+    depth = 0
+    in_string = False
     while True:
-        text, start = reader.text, reader.at
-        at, last = start, ""
+        text = reader.text
+        start = reader.at
+        at = start
+        last = ""
         while match := (INSIDE_STRING if in_string else OUTSIDE_STRING).search(text, at):
-            last, at = match[0], match.end()
+            last = match[0]
+            at = match.end()
             if last in ("\\", "<"):  # half an escape, or a marker where a bracket is missing
                 at -= 1
                 break

@@ -59,11 +59,13 @@ def _python(value: Any) -> str:
 
 def _tagged(tags: Tags, key: str, value: Any) -> str:
     if isinstance(value, str):
-        after_key, text = tags.after_key, value
+        after_key = tags.after_key
+        text = value
         if tags.verbatim and "<" in text:
             text = text.join(tags.verbatim)
     else:
-        after_key, text = tags.after_json_key or tags.after_key, _json(value)
+        after_key = tags.after_json_key or tags.after_key
+        text = _json(value)
     return tags.before_key + key + after_key + tags.padding + text + tags.padding + tags.end
 
 

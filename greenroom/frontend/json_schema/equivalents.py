@@ -116,7 +116,8 @@ def _property_names(rules: Schema, references: References) -> None:
         return
     if "patternProperties" in rules:
         return
-    listed, others = rules.get("properties", {}), rules.get("additionalProperties", True)
+    listed = rules.get("properties", {})
+    others = rules.get("additionalProperties", True)
     if names.keys() <= {"enum", "const"}:
         keys = [key for key in listed_values(names) or () if isinstance(key, str)]
         rules["properties"] = {key: listed.get(key, others) for key in keys}

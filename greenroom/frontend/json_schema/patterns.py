@@ -47,7 +47,9 @@ def translate(pattern: str) -> Translation:
 
 def _plain(tokens: list[str]) -> tuple[str, bool]:
     """Without what no finite automaton of llguidance's can do, and whether there was none of that."""
-    texts, exact, at = [], True, 0
+    texts = []
+    exact = True
+    at = 0
     while at < len(tokens):
         token = tokens[at]
         end = _group_end(tokens, at) if token in LOOKAROUNDS else at + 1

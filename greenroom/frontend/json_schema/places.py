@@ -48,7 +48,8 @@ class References:
 
     def target(self, node: Schema) -> Any:
         """What the node's `$ref` points to, or None."""
-        reference, index = node["$ref"], self._index
+        reference = node["$ref"]
+        index = self._index
         if not isinstance(reference, str):
             return None
         address, fragment = urldefrag(_joined(index.addresses.get(id(node), ROOT_ADDRESS), reference))

@@ -43,7 +43,8 @@ def cut_endless_references(rewriter: Rewriter) -> None:
         endless -= ending
         if not ending:
             # Follow the references until they come round, so that the cut is in the loop and not on the way to it.
-            name, seen = min(endless), set()
+            name = min(endless)
+            seen = set()
             while name not in seen:
                 seen.add(name)
                 node = _endless_reference(rewriter.definitions[name], endless)
@@ -134,7 +135,8 @@ def _endless_reference(node: Node, endless: set[str]) -> Schema:
         return {}
     if node.get("$ref") in endless:
         return node
-    properties, others = node.get("properties", {}), node.get("additionalProperties", True)
+    properties = node.get("properties", {})
+    others = node.get("additionalProperties", True)
     items = [*node.get("prefixItems", ()), node.get("items", True)]
     needed = {
         "object": [properties.get(name, others) for name in node.get("required", ())],

@@ -38,7 +38,8 @@ class Detail(IntEnum):
 
 class Rewriter:
     def __init__(self, schema: Schema, lenient: bool, detail: Detail) -> None:
-        self._lenient, self._detail = lenient, detail if lenient else Detail.ALL
+        self._lenient = lenient
+        self._detail = detail if lenient else Detail.ALL
         self._references = References(schema)
         self._places: dict[int, tuple[Place, Schema]] = {}  # by `id()`; holding the node keeps that unique
         self._names: dict[tuple[int, str | None], str] = {}

@@ -12,7 +12,8 @@ MOST_LEAVES = 2000
 
 def leaves(schema: Any, references: References) -> list[Schema] | None:
     """The alternatives of a union, through references and unions within it. None if they cannot be told."""
-    found, nodes = [], [schema]
+    found = []
+    nodes = [schema]
     for node in nodes:  # grows on the way
         if not isinstance(node, dict) or len(nodes) > MOST_LEAVES:
             return None
