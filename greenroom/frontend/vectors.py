@@ -44,7 +44,9 @@ class VectorJob:
     def request(self, inputs: Sequence[Input], field: str) -> Request:
         check_count(len(inputs), field)
         maker, params = self._maker, self._params
-        truncate, side, special = params.truncate_prompt_tokens, self._side, params.add_special_tokens
+        truncate = params.truncate_prompt_tokens
+        side = self._side
+        special = params.add_special_tokens
         texts, most = [one for one in inputs if not isinstance(one, list)], maker.length_limit(truncate)
         check_characters(sum(len(one) if isinstance(one, str) else len(one[0]) + len(one[1]) for one in texts), field)
         if texts and most <= special * maker.tokenizer.backend.num_special_tokens_to_add(isinstance(texts[0], tuple)):

@@ -14,7 +14,9 @@ STACK_BYTES = 32 << 20  # llguidance recurses once for each property, and the de
 class Job:
     def __init__(self, lane: "Lane", group: Hashable, work: Callable[[], object]) -> None:
         self.future = Future[None]()
-        self._lane, self._group, self._work = lane, group, work
+        self._lane = lane
+        self._group = group
+        self._work = work
         self._asked_at, self._queued = 0.0, False
         self.ask()
 

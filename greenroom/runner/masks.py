@@ -33,7 +33,10 @@ class Matcher:
 
     def __init__(self, grammar: str, output: list[int], grammars: Callable[[], Grammars], lanes: list[Lane]) -> None:
         """`output` is the sequence's own list, which has each token before `take` is told of it."""
-        self._grammar, self._output, self._grammars, self._lanes = grammar, output, grammars, lanes
+        self._grammar = grammar
+        self._output = output
+        self._grammars = grammars
+        self._lanes = lanes
         self._compile_grade = traits_of(grammar).grade
         self._bits: np.ndarray | None = None
         self._slow = self._costly = False

@@ -172,7 +172,9 @@ class _RandomArguments:
         slots = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
         starts = torch.tensor([0, *counts]).cumsum(0)
         if self._last_only:
-            positions, slots, starts = positions[-1:], slots[-1:], torch.arange(2)
+            positions = positions[-1:]
+            slots = slots[-1:]
+            starts = torch.arange(2)
         elif self._step.graphed:
             starts = torch.cat([starts, starts[-1:].expand(self._step.tokens - len(counts))])
         table = torch.nn.utils.rnn.pad_sequence(list(blocks), batch_first=True)
